@@ -70,8 +70,9 @@ def _find_large_frame(control: CaptureControl, sample: Sample, frames: FrameList
     arch, stack = BY_ELF_MACHINE[sample.machine], StackMemory(4)
     stack.start(sample)
     for index in range(1, frames.count):
-        rule, slot = frames.site(index).rule, frames.site(index - 1).rule.return_slot
-        if _can_skip(rule, arch.sp) and -FRAME_MARGIN <= slot < 0:
+        rule, callee = frames.site(index).rule, frames.site(index - 1).rule
+        slot = callee.return_slot
+        if _can_skip(rule, arch.sp) and callee.is_plain and -FRAME_MARGIN <= slot < 0:
             inner, top = frames.sp(index) + slot, frames.sp(index) + rule.size
             if stack.has_word(inner):
                 frame = LARGE_FRAME.pack(top, top - inner, -rule.return_slot, stack.word(inner), 0)
@@ -81,7 +82,7 @@ def _find_large_frame(control: CaptureControl, sample: Sample, frames: FrameList
 
 def _can_skip(rule: Rule, sp_register: int) -> bool:
     """The frame must have a fixed size, and save its registers at its ends."""
-    is_large = LARGE_FRAME_BYTES <= rule.size <= _MAX_FRAME_BYTES
+    is_large = rule.is_plain and LARGE_FRAME_BYTES <= rule.size <= _MAX_FRAME_BYTES
     if not (is_large and -rule.size <= rule.return_slot < 0 and rule.base == sp_register):
         return False
     saved = rule.saved

@@ -9,6 +9,8 @@ from ebpfprof.native import i64, read_i32_le, read_i64_le, vec
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 
 ADDRESS_LIMIT: Final = 1 << 60  # keeps sums within a machine word, compiled or not
+_CACHE_LINE_BYTES: Final = 64
+_PREFETCH_BYTES: Final[i64] = 1536
 _NO_CHUNKS: Final[list[MemoryChunk]] = []
 
 
@@ -21,8 +23,9 @@ class Registers:
         self.known: i64 = 0  # a bit for each register
 
     def load(self, captured: bytes) -> None:
+        values = self.values
         for register in range(self.count):
-            self.values[register] = read_i64_le(captured, register * 8)
+            values[register] = read_i64_le(captured, register * 8)
         self.known = -1
 
     def has(self, register: i64) -> bool:
@@ -55,12 +58,23 @@ class StackMemory:
         self._to_offset: i64 = 0
         self._first: i64 = 0
         self._last_word: i64 = -1
+        self._prefetched: i64 = 0  # only so that the compiler keeps the reads
 
     def start(self, sample: Sample) -> None:
         self._chunks, self.initial_sp, self._cut_at = sample.stack, sample.initial_sp, sample.cut_at
         self._first, self._last_word = 0, -1
         self.top = sample.stack_top()
         self.operations_left = 1 << 17
+
+    def prefetch(self, sp: i64) -> None:
+        """Reads the innermost cache lines at once. A walk would wait for each in turn."""
+        if self.has_word(sp):
+            data, start = self._data, sp + self._to_offset
+            end = start + min(self._last_word - 8 - sp, _PREFETCH_BYTES)
+            total: i64 = 0
+            for at in range(start, end, _CACHE_LINE_BYTES):
+                total ^= read_i64_le(data, at)
+            self._prefetched = total
 
     def has_word(self, address: i64) -> bool:
         """Whether the copy has the word at this address. Call it before each `word`."""
@@ -70,6 +84,25 @@ class StackMemory:
         if self.word_size == 8:
             return read_i64_le(self._data, address + self._to_offset)
         return i64(read_i32_le(self._data, address + self._to_offset)) & 0xFFFFFFFF
+
+    def first_difference(self, words: vec[i64], end: i64) -> i64:
+        """Compares pairs of an address and a value, up to position `end`, with the copy.
+
+        The inner loop calls nothing, so that the CPU can wait for many cache misses at once.
+        """
+        at: i64 = 0
+        while at < end and self.has_word(words[at]):
+            if self.word(words[at]) != words[at + 1]:
+                break
+            at += 2
+            if self.word_size == 8:
+                data, to_offset = self._data, self._to_offset
+                first, last = self._first, self._last_word
+                while at < end and first <= (address := words[at]) <= last:
+                    if read_i64_le(data, address + to_offset) != words[at + 1]:
+                        return at
+                    at += 2
+        return at
 
     def read(self, address: i64, size: i64) -> bytes:
         chunk = self._chunk_with(address, size)

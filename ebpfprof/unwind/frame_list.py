@@ -27,6 +27,8 @@ class FrameList:
         self.count: i64 = 0
         self.outcome = _COMPLETE
         self.edited: FrameList | None = None  # a runtime's last version of this list
+        self.notes: object = None  # what that runtime has kept, to edit only the inner part again
+        self.depth_edited: i64 = 0  # no frame above this depth has changed since
         self._builder = builder
         self._numbers = vec[i64]()
         self._sps = vec[i64]()
@@ -67,14 +69,15 @@ class FrameList:
         if tree is not self._tree:
             self._tree, self._depth_in_tree = tree, 0
         numbers, nodes, known = self._numbers, self._nodes, self._depth_in_tree
-        node = nodes[known - 1] if known else EMPTY
+        node = nodes[known - 1] if known else i64(EMPTY)
         for depth in range(known, self.count):
             node = nodes[depth] = tree.child(node, numbers[depth])
         self._depth_in_tree = self.count
         return node
 
-    def new_builder(self) -> "FrameListBuilder":
+    def new_builder(self, notes: object = None) -> "FrameListBuilder":
         """Returns an empty builder for an edited version. This list stays valid."""
+        self.notes, self.depth_edited = notes, self.count
         if self.edited is None:
             self.edited = FrameList(self._builder)
         self._builder.start(self.edited)
@@ -103,9 +106,14 @@ class FrameList:
                 same += 1
             own_numbers[depth] = number
             own_sps[depth] = sps[total - 1 - depth]
+        self.depth_edited = min(self.depth_edited, kept)
         self._depth_in_tree = min(self._depth_in_tree, same)
         if same <= self._depth_tested:
             self._depth_tested, self._has_passed = same, False
+
+    def add_steps(self, index: i64, count: i64) -> None:
+        """For a runtime's kept frames. Only the sum for a method is shown, so one site has all."""
+        self._builder.table.steps[self.number(index)] += count
 
     def count_steps(self) -> None:
         """Every frame but the last has led to a caller. One that a runtime has named counts too."""

@@ -32,7 +32,7 @@ _MAX_KEPT_FRAMES: Final = 100_000  # of all stacks, at about 100 bytes each
 _LEAST_FRAMES: Final = 32  # what a stack costs, however few it has
 # A reused frame does not mark its image as used, so all stacks are walked again at this interval.
 _KEEP_NS: Final = 10_000_000_000
-_MAX_TIME_NS: Final = 1 << 62  # a damaged capture may hold any time
+_MAX_TIME_NS: Final[i64] = 1 << 61  # a damaged capture may hold any time
 _NO_STACK: Final = StackMemory(0)
 
 # What is kept of each reusable frame.
@@ -129,14 +129,14 @@ class LastWalk:
             count -= 1
         self._candidates = count
         at = _FIELDS * (count - 1)
-        if not (count and fields[at + _SP] == sp and fields[at + _PC] == new.pcs[index]):
+        if count == 0 or fields[at + _SP] != sp or fields[at + _PC] != new.pcs[index]:
             return False
         needed = fields[at + _NEEDED_FRAME_POINTER]
         if (needed and needed != new.frame_pointers[index]) or index + count >= MAX_FRAMES:
             return False
         if self.frames.number(self.frames.count - count) != new.builder.numbers[index]:
             return False
-        unchanged = self._unchanged_words(fields[at + _WORDS_END])
+        unchanged = self._stack.first_difference(self._words, fields[at + _WORDS_END])
         while self._candidates and fields[at + _WORDS_END] > unchanged:
             self._candidates -= 1
             at -= _FIELDS
@@ -148,19 +148,12 @@ class LastWalk:
     def finish(self, new: NewFrames, outcome: Outcome, sp_register: i64) -> FrameList:
         """Replaces the frames that were not reused."""
         self._reusable = self._kept
-        self._valid_until = min(self._valid_until if self._kept else _MAX_TIME_NS, new.valid_until)
+        if self._kept == 0 or new.valid_until < self._valid_until:
+            self._valid_until = new.valid_until
         index = new.builder.count - 1
         while index >= 0 and self._add(new, index, sp_register):
             index -= 1
         return new.builder.frame_list(outcome, self._kept)
-
-    def _unchanged_words(self, end: i64) -> i64:
-        """The position of the first word before `end` that the sample lacks or has changed."""
-        words, stack = self._words, self._stack
-        for at in range(0, end, 2):
-            if not (stack.has_word(words[at]) and stack.word(words[at]) == words[at + 1]):
-                return at
-        return end
 
     def _add(self, new: NewFrames, index: i64, sp_register: i64) -> bool:
         """Makes the next inner frame reusable, if it is repeatable."""
@@ -187,7 +180,7 @@ class LastWalk:
             return False
         fields[at + _SP] = sp
         fields[at + _PC] = new.pcs[index]
-        fields[at + _NEEDED_FRAME_POINTER] = new.frame_pointers[index] if is_needed else 0
+        fields[at + _NEEDED_FRAME_POINTER] = new.frame_pointers[index] if is_needed else i64(0)
         fields[at + _WORDS_END] = end
         self._reusable = depth + 1
         return True

@@ -36,7 +36,9 @@ class Rule:
         self.is_guess = False  # the return address counts only if a call precedes it
         self.is_frame_record = False  # the other saved registers are unknown
         self.alternative: Rule | None = None  # another compiler's frame record
-        # For the fast path: offsets from the CFA. 0 if the rule is not plain, or does not save it.
+        self.is_plain = False  # the fast path can apply it
+        # Offsets from the CFA. 0 if the rule needs more than SP and the frame pointer, or does not
+        # save that register.
         self.return_slot: i64 = 0
         self.frame_pointer_slot: i64 = 0
         self.other_slots = vec[i64]()  # what else a runtime has read to choose the site and rule
@@ -49,21 +51,21 @@ class Rule:
         return self.method, self.ending, self.row, self.alternative, kind, frame
 
     def classify(self, sp: i64, frame_pointer: i64) -> None:
-        """Sets the fast path's offsets if the rule is plain.
+        """Sets the slots if the rule is based on SP or the frame pointer, and reads the stack.
 
-        A plain rule is not a guess, is based on SP or the frame pointer, and reads the return
-        address from the stack.
+        Its frames can then be reused. It is plain if it is also not a guess.
         """
         if self._is_classified:
             return
         self._is_classified = True
-        is_special = self.is_signal_frame or self.switches_stacks or self.is_frame_record
-        if is_special or self.is_guess or self.ending or self.row:
+        is_special = self.is_signal_frame or self.switches_stacks
+        if is_special or self.ending or self.row or self.alternative:
             return
         slots = self._slots()
         if self.base in (sp, frame_pointer) and sp not in slots and slots.get(frame_pointer) != 0:
             self.return_slot = slots.get(self.return_register, 0)
             self.frame_pointer_slot = slots.get(frame_pointer, 0)
+            self.is_plain = self.return_slot != 0 and not (self.is_guess or self.is_frame_record)
 
     def is_equivalent_to(self, other: "Rule") -> bool:
         """`other` may also restore registers that this rule knows to be unchanged."""

@@ -31,10 +31,12 @@ class FrameCursor:
         self.callee: Site | None = None  # None in the leaf frame
         self.missing: MissingFrames | None = None  # of the stack trace so far
         self.repeatable_until: i64 = 0  # a time; see `Runtime.site_at`
+        self.is_marked = False  # such a frame is never reused
 
     def mark(self, missing: MissingFrames) -> None:
         """Records that this frame has no name, or that frames are missing here."""
         self.missing = preferred_reason(self.missing, missing)
+        self.is_marked = True
 
     def native_site(self) -> Site:
         """The frame's site according to the image's own unwind tables."""

@@ -52,8 +52,12 @@ class Stepper:
 
     def frame_pointer(self) -> i64:
         """0 if it is not known."""
-        registers = self.registers
-        return registers.values[self._frame_pointer] if registers.has(self._frame_pointer) else 0
+        registers, number = self.registers, self._frame_pointer
+        return registers.values[number] if registers.has(number) else i64(0)
+
+    def has_exact_frame_records(self) -> bool:
+        """Whether a step by a frame record gives the caller's SP."""
+        return self._record_is_at_top
 
     def step(self, rule: Rule, stack: StackMemory, link_address: int) -> Outcome | None:
         """Returns None if the registers are now the caller's, and otherwise the reason."""

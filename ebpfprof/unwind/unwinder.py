@@ -38,8 +38,10 @@ class UnwindResult:
         self.frames = frames
         self.outcome = outcome
         self.native_outcome = outcome  # a runtime may change `outcome`
-        self.first_sp: i64 = frames.sp(0) if frames and frames.count else 0
-        self.last_sp: i64 = frames.sp(frames.count - 1) if frames and frames.count else 0
+        self.first_sp: i64 = 0
+        self.last_sp: i64 = 0
+        if frames is not None and frames.count:
+            self.first_sp, self.last_sp = frames.sp(0), frames.sp(frames.count - 1)
         self.missing: MissingFrames | None = None
 
     @property
@@ -48,7 +50,7 @@ class UnwindResult:
         return self.frames.numbers() if self.frames else b""
 
     def depth(self) -> i64:
-        return self.frames.count if self.frames else 0
+        return self.frames.count if self.frames else i64(0)
 
     def has_root(self) -> bool:
         return self.native_outcome is _COMPLETE
@@ -148,6 +150,7 @@ class ArchUnwinder:
         stepper.start(sample)
         stack = self._stack
         stack.start(sample)
+        stack.prefetch(stepper.sp())
         last.start(sample, space, self._runtimes, stack)
         self._new.start(last.frames)
         self._frame_runtime = None
@@ -192,14 +195,19 @@ class ArchUnwinder:
         while new.builder.count < MAX_FRAMES:
             new.add(site, sp)
             if not is_interrupted and site.is_entry_frame(sample.initial_sp, sp):
+                self._note_if_repeatable(pc, ROOT, is_native)
                 return _COMPLETE
             runtime = self._frame_runtime
-            rule = runtime.rule_for(site, cursor) if runtime and cursor else site.rule
-            if not (is_interrupted or stepper.has_used_frame_record):
-                self._note_if_repeatable(pc, rule, is_native and rule is site.rule)
+            rule = (
+                site.rule if runtime is None or cursor is None else runtime.rule_for(site, cursor)
+            )
+            if not is_interrupted:
+                is_own = rule is site.rule
+                is_root = is_own and rule.ending is _COMPLETE
+                self._note_if_repeatable(pc, ROOT if is_root else rule, is_native and is_own)
                 if last.join(new):
                     return _COMPLETE
-            if not site.rule.return_slot:
+            if not site.rule.is_plain:
                 has_tried_fast_path = False
             elif is_native and not has_tried_fast_path:
                 has_tried_fast_path = True
@@ -287,7 +295,7 @@ class ArchUnwinder:
             if rule.ending is _COMPLETE or site.is_entry_frame(stack.initial_sp, sp):
                 new.set_repeatable(pc, frame_pointer, ROOT)
                 return True
-            if not rule.return_slot:
+            if not rule.is_plain:
                 break
             new.set_repeatable(pc, frame_pointer, rule)
             if last.join(new):
@@ -296,12 +304,17 @@ class ArchUnwinder:
         return False
 
     def _note_if_repeatable(self, pc: i64, rule: Rule, is_native: bool) -> None:
-        new, until = self._new, self._cursor.repeatable_until if self._cursor else 0
-        if is_native and rule.ending is _COMPLETE:
-            new.set_repeatable(pc, 0, ROOT)
-        elif rule.return_slot and (is_native or until):
-            new.set_repeatable(pc, self._stepper.frame_pointer(), rule)
-            new.valid_until = min(new.valid_until, until or new.valid_until)
+        new, stepper, cursor = self._new, self._stepper, self._cursor
+        until = i64(0) if cursor is None or cursor.is_marked else cursor.repeatable_until
+        if (until == 0 and not is_native) or (rule.return_slot == 0 and rule is not ROOT):
+            return
+        if stepper.has_used_frame_record:
+            if not stepper.has_exact_frame_records():
+                return
+            pc = -pc  # more of its callers are guesses, so it matches only another such walk
+        new.set_repeatable(pc, stepper.frame_pointer(), rule)
+        if until and until < new.valid_until:
+            new.valid_until = until
 
     def _site_at(
         self,
@@ -318,7 +331,7 @@ class ArchUnwinder:
             cursor.sp = values[self._stepper.sp_register]
             cursor.sites, cursor.offset = sites, offset
             cursor.callee, cursor.is_interrupted = callee, is_interrupted
-            cursor.repeatable_until = 0
+            cursor.repeatable_until, cursor.is_marked = 0, False
             for runtime in self._runtimes:
                 if site := runtime.site_at(cursor):
                     self._frame_runtime = runtime

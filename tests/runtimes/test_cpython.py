@@ -15,6 +15,7 @@ from ebpfprof.runtimes.cpython import builds
 from support.containers import container
 from support.jits import replayed
 from support.profiler import EBPFPROF, Profiler, process_state, wait_until
+from support.reuse import assert_reuse_is_exact
 from support.runtimes import conda, matrix
 from support.tools import PROGRAMS, run
 
@@ -155,6 +156,9 @@ class TestEachVersion:
         stacks = [s for s in recorded.through("fleeting_giant") if s.user[-1] == "native_spin"]
         assert stacks
         assert all("giant.py" in {frame.file for frame in recorded.source(s)} for s in stacks)
+
+    def test_reused_frames_are_those_of_a_full_walk(self, recording, package):
+        assert_reuse_is_exact(recording(package).path.parent / "raw")
 
     def test_a_replay_is_the_same(self, recording, package):
         recorded = recording(package)

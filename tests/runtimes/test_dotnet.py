@@ -22,6 +22,7 @@ from support.jits import (
     spawn_jit,
 )
 from support.profiler import EBPFPROF, Profiler, let_spin, process_state, wait_until
+from support.reuse import assert_reuse_is_exact
 from support.runtimes import matrix
 from support.tools import run
 
@@ -66,7 +67,7 @@ def compilation(tmp_path_factory):
         dotnet.configure(folder / "Chain.dll")
         with Profiler(folder, "libbpf") as profiler:
             command = dotnet.compiler(folder / "Chain.dll", *SOURCES.glob("*.cs"))
-            return profiler.record("-F", 299, "--", *command)
+            return profiler.record("-F", 299, "--raw", "raw", "--", *command)
 
     return record
 
@@ -88,6 +89,9 @@ class TestEachVersion:
         assert_complete_and_named(compilation(version))
         assert "lack names" not in compilation(version).stderr
         assert compilation(version).through("Microsoft.CodeAnalysis.CommonCompiler.Run")
+
+    def test_reused_frames_are_those_of_a_full_walk(self, compilation, version):
+        assert_reuse_is_exact(compilation(version).path.parent / "raw")
 
     def test_the_chain_is_exact_also_in_a_replay(self, profiler, chain, version):
         recorded = profiler.record("--raw", "raw", "--", *chain(version))

@@ -21,6 +21,7 @@ from support.golang import (
 from support.jits import replayed
 from support.profiler import EBPFPROF, Profiler, is_recording, wait_until
 from support.profiles import Recorded
+from support.reuse import assert_reuse_is_exact
 from support.runtimes import matrix
 from support.tools import compile_program, run
 
@@ -57,7 +58,7 @@ def all_cases(chains, tmp_path_factory):
             (folder / case).symlink_to(chains(version))
         with Profiler(folder, "libbpf") as profiler:
             script = "; ".join(f"./{case} {case} {MS}" for case in CHAINS)
-            return profiler.record("--", "sh", "-ec", script)
+            return profiler.record("--raw", "raw", "--", "sh", "-ec", script)
 
     return record
 
@@ -77,6 +78,11 @@ def marked_line(mark):
 @pytest.mark.parametrize("case", CHAINS)
 def test_chain(all_cases, version, case):
     assert_chain(only(all_cases(version), case), case, at_least=10)
+
+
+@each_version
+def test_reused_frames_are_those_of_a_full_walk(all_cases, version):
+    assert_reuse_is_exact(all_cases(version).path.parent / "raw")
 
 
 @pytest.mark.parametrize("version", matrix(*VERSIONS, default=[OLDEST, NEWEST]))

@@ -25,6 +25,7 @@ from support.java import (
 )
 from support.jits import record_all_threads, replayed
 from support.profiler import Profiler, is_recording, let_spin, wait_until
+from support.reuse import assert_reuse_is_exact
 from support.runtimes import matrix
 from support.tools import PROGRAMS, run
 
@@ -103,6 +104,12 @@ def test_the_chain_and_its_lines_match_the_jvms_stack_trace(chain_recording, cas
     if tier != "default":
         inlined = share(stacks, lambda stack: "demo.Chain.inner" not in stack.user)
         assert inlined == (tier != "interpreter")
+
+
+@each_version
+def test_reused_frames_are_those_of_a_full_walk(chain_recording, version):
+    recorded, _ = chain_recording(version, "default")
+    assert_reuse_is_exact(recorded.path.parent / "raw")
 
 
 @each_version

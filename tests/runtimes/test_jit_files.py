@@ -131,6 +131,13 @@ def test_a_dump_names_code_by_the_samples_time():
     assert file.name_at(0x3000, 35) == b"b"
 
 
+def test_a_lookup_holds_until_the_code_is_replaced_or_the_file_is_read_again():
+    content = HEADER + load(0x1000, 16, b"old", 10) + load(0x1000, 16, b"new", 20)
+    dump = GrowingFile(JitDump, content)
+    assert (dump.name_at(0x1000, 15), dump.parser.found_until()) == (b"old", 19)
+    assert (dump.name_at(0x1000, 20), dump.parser.found_until()) == (b"new", dump.parser.read_at)
+
+
 def test_a_dump_has_lines_and_instructions():
     rows = lines(0x1000, (0, 7, b"x.js"), (4, 9, b"\xff"))
     file = GrowingFile(JitDump, HEADER + rows + load(0x1000, 8, b"f"))

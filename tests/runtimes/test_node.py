@@ -21,6 +21,7 @@ from support.jits import (
     spawn_jit,
 )
 from support.profiler import EBPFPROF, Profiler
+from support.reuse import assert_reuse_is_exact
 from support.runtimes import conda, matrix
 from support.tools import run, tool
 
@@ -83,6 +84,9 @@ class TestALaunchedNode:
         [inner] = [frame for frame in frames if frame.name == "inner"]
         assert inner.file == str(SCRIPT)
         assert SCRIPT.read_text().splitlines()[inner.start_line - 1] == "function inner() {"
+
+    def test_reused_frames_are_those_of_a_full_walk(self, recording, version):
+        assert_reuse_is_exact(recording(version).path.parent / "raw")
 
     def test_a_replay_is_the_same(self, recording, version):
         recorded = recording(version)

@@ -5,12 +5,12 @@ import random
 import pytest
 from hypothesis import given, strategies
 
-from ebpfprof.arch.x86_64 import RBP, RIP, RSP
+from ebpfprof.arch.x86_64 import RBP, RIP, RSP, X86_64
 from ebpfprof.native import i64, vec
 from ebpfprof.profile.model import Function, Location
 from ebpfprof.profile.stack_tree import StackTree
 from ebpfprof.unwind.outcome import Outcome
-from ebpfprof.unwind.rule import Rule
+from ebpfprof.unwind.rule import Rule, frame_pointer_rule
 from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.sites import Site
 
@@ -41,7 +41,10 @@ TOP = SP + 8 * WORDS
 
 
 class Interpreter(Runtime):
-    """Each of its frames has a word that names its function, and then the return address."""
+    """Each of its frames has a word that names its function, and then the return address.
+
+    Its compiled code has a frame record instead.
+    """
 
     def __init__(self, repeatable_until=1):
         self.repeatable_until, self.seen, self.sites = repeatable_until, 0, {}
@@ -49,11 +52,18 @@ class Interpreter(Runtime):
         self.rule.base, self.rule.size, self.rule.return_register = RSP, 16, RIP
         self.rule.saved = vec[i64]([RIP, -8])
         self.rule.return_slot, self.rule.other_slots = -8, vec[i64]([-16])
+        self.compiled = Site(-1, None, 0, frame_pointer_rule(X86_64, 0))
+        self.compiled.location = Location(Function("compiled", ""), None, 0)
+        self.compiled.rule.classify(RSP, RBP)
 
     def handles(self, sites):
         return sites.image.elf is None
 
     def site_at(self, cursor):
+        if cursor.pc == SCRIPT + 2:
+            self.seen += 1
+            cursor.repeatable_until = self.repeatable_until
+            return self.compiled
         if cursor.pc != SCRIPT + 1 or not cursor.stack.has_word(cursor.sp):
             return None
         self.seen += 1
@@ -94,18 +104,18 @@ def library(tmp_path_factory):
 @pytest.fixture(scope="module")
 def at(library):
     symbols = {name: BASE + address for name, (address, _) in symbols_of(library).items()}
-    return symbols | {"in_script": SCRIPT + 1}
+    return symbols | {"in_script": SCRIPT + 1, "in_compiled": SCRIPT + 2}
 
 
 def whole_stack(rng, at):
     """Registers and words for a random chain of calls from the root."""
     pushed, registers = [at["in_root"]], {RIP: at["leaf"], RBP: 0, RBX: 0}
     kinds = ["in_plain", "in_local", "in_saves", "in_based", "in_script", "in_uses_rbx"]
-    for kind in rng.choices(kinds, [4, 4, 4, 4, 4, 1], k=rng.randrange(1, 14)):
-        if kind in ("in_saves", "in_based"):
+    for kind in rng.choices([*kinds, "in_compiled"], [4, 4, 4, 4, 4, 1, 3], k=rng.randrange(1, 14)):
+        if kind in ("in_saves", "in_based", "in_compiled"):
             pushed.append(registers[RBP])
-            registers[RBP] = TOP - 8 * len(pushed) if kind == "in_based" else rng.randrange(9)
-            pushed += [0] * (kind == "in_based") * rng.randrange(2)
+            registers[RBP] = TOP - 8 * len(pushed) if kind != "in_saves" else rng.randrange(9)
+            pushed += [0] * (kind != "in_saves") * rng.randrange(2)
         elif kind == "in_uses_rbx":
             registers[RBX] = TOP - 8 * len(pushed)
         elif kind != "in_plain":
@@ -153,6 +163,16 @@ def test_unchanged_frames_are_not_walked_again(library, scripts):
     assert (walker.walk(*scripts)[:3], runtime.seen) == (first[:3], 3)
     scripts[1][2] = 7
     assert (walker.walk(*scripts)[0][2:5], runtime.seen) == (["7", "2", "3"], 5)
+
+
+def test_frame_records_are_not_walked_again(library, at):
+    runtime = Interpreter()
+    walker, compiled = Walker(library, runtime), at["in_compiled"]
+    words = [compiled, SP + 24, compiled, SP + 40, compiled, SP + 56, compiled, 0, at["in_root"]]
+    first = walker.walk({RIP: at["leaf"], RSP: SP, RBP: SP + 8}, words)
+    assert (first[0].count("compiled"), first[2], runtime.seen) == (4, Outcome.COMPLETE, 4)
+    second = walker.walk({RIP: at["leaf"], RSP: SP, RBP: SP + 8}, words)
+    assert (second[:3], runtime.seen) == (first[:3], 5)
 
 
 def test_a_runtimes_frames_are_reused_only_until_the_time_that_it_gives(library, scripts):

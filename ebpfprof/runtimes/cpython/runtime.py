@@ -86,7 +86,24 @@ class FrameRun:
 
     def __init__(self) -> None:
         self.sites: list[Site] = []
+        self.reused: i64 = 0  # further frames, which the last merge of the stack has named
         self.anchor: i64 = 0  # an address within the evaluator's native frame, if one is known
+
+    def size(self) -> i64:
+        return len(self.sites) + self.reused
+
+
+@mypyc_attr(acyclic=True)
+class _LastMerge:
+    """The input of a stack's last merge, if that was complete."""
+
+    def __init__(self, symbolizer: PythonSymbolizer, listed: bytes, runs: list[FrameRun]) -> None:
+        self.symbolizer = symbolizer
+        self.listed = listed
+        self.runs = runs
+
+
+_NO_RUNS: Final[list[FrameRun]] = []
 
 
 class PythonRuntime(Runtime):
@@ -109,6 +126,7 @@ class PythonRuntime(Runtime):
         self._instruction_mask: i64 = _LOW_60_BITS if self._minor >= 11 else 0xFFFFFFFF
         self._stack = StackMemory(8)
         self._configured_at: i64 = 0
+        self._shim_end: i64 = 0  # of the outermost one that `_runs` has found in the list
         self._is_listed = False  # whether the current sample has its list of frames
         self._missed: Thread | None = None  # a thread whose sample had none
         self._evaluator_start: int = build.evaluator.start
@@ -130,7 +148,9 @@ class PythonRuntime(Runtime):
             return None
         self._symbolizer.listed_samples += 1
         unlisted = read_i64_le(listed, _FIRST_UNLISTED)
-        runs = self._runs(sample, listed)
+        if self._minor >= 11 and not unlisted and frame_list.outcome is _COMPLETE:
+            return self._merge_whole(sample, listed, frame_list)
+        runs = self._runs(sample, listed, len(listed))
         if self._minor <= 10:
             frames = runs[0].sites if runs else []
             evaluators = self._evaluators(frame_list, len(frames))
@@ -160,7 +180,7 @@ class PythonRuntime(Runtime):
         listed = self._listed_frames(sample)
         words = memoryview(listed)[_LIST_HEAD_BYTES : len(listed) // 8 * 8].cast("Q")
         if not self._symbolizer.has_read(set(words[_CODE_HASH // 8 :: _FRAME_BYTES // 8]) - {0}):
-            self._runs(sample, listed)
+            self._runs(sample, listed, len(listed))
         return True
 
     def can_wait(self) -> bool:
@@ -171,6 +191,22 @@ class PythonRuntime(Runtime):
         missed, listed = self._symbolizer.missed_samples, self._symbolizer.listed_samples
         if self._missed and missed * 20 > listed + _FEW_SAMPLES:
             self._remote.context.warn_about(self._missed, _MISSED_WARNING)
+
+    def _merge_whole(self, sample: Sample, listed: bytes, native: FrameList) -> FrameList:
+        """Names and merges only the frames that differ from the stack's last merge."""
+        last, runs, kept = native.notes, _NO_RUNS, i64(0)
+        self._shim_end = 0
+        if isinstance(last, _LastMerge) and last.symbolizer is self._symbolizer:
+            runs = self._runs(sample, listed, _common_end(listed, last.listed))
+            kept = _kept_frames(runs, last.runs, native)
+        if not kept:
+            runs = self._runs(sample, listed, len(listed))
+        merged = _merge_runs(runs, native, None, kept)
+        if merged.outcome is _COMPLETE:
+            # A shim is listed but not shown, so frames can be counted only outside of it.
+            outer = listed[self._shim_end - _LIST_HEAD_BYTES :] if self._shim_end else listed
+            native.notes = _LastMerge(self._symbolizer, outer, runs)
+        return merged
 
     def _has_all_frames(self, frame_list: FrameList) -> bool:
         """Only the innermost evaluator may lack a Python frame, while it starts or ends a call."""
@@ -208,8 +244,11 @@ class PythonRuntime(Runtime):
             described = self._build.layout.for_bpf(self._runtime % (1 << 60), self._salt)
             control.update_map("interpreters", pack("=I", self._remote.pid), described)
 
-    def _runs(self, sample: Sample, listed: bytes) -> list[FrameRun]:
-        """From 3.12, an entry frame ends each run. In 3.11, a cframe points to each run's start."""
+    def _runs(self, sample: Sample, listed: bytes, reused_from: i64) -> list[FrameRun]:
+        """From 3.12, an entry frame ends each run. In 3.11, a cframe points to each run's start.
+
+        Frames from position `reused_from` on are only counted.
+        """
         runs: list[FrameRun] = []
         run, stack = FrameRun(), self._stack
         stack.start(sample)
@@ -217,22 +256,27 @@ class PythonRuntime(Runtime):
         if self._minor == 11:
             run.anchor = read_i64_le(listed, _CFRAME) & _LOW_60_BITS
             next_start = _word(stack, _word(stack, run.anchor + _CFRAME_PREVIOUS) + _CFRAME_FRAME)
-        for position in range(_LIST_HEAD_BYTES, len(listed) - _FRAME_BYTES + 1, _FRAME_BYTES):
+        end: i64 = len(listed) - _FRAME_BYTES + 1
+        for position in range(i64(_LIST_HEAD_BYTES), end, _FRAME_BYTES):
             address = read_i64_le(listed, position + _ADDRESS)
             if address == next_start:
                 runs.append(run)
                 cframe, run = _word(stack, run.anchor + _CFRAME_PREVIOUS), FrameRun()
                 run.anchor = cframe
                 next_start = _word(stack, _word(stack, cframe + _CFRAME_PREVIOUS) + _CFRAME_FRAME)
-            if read_i64_le(listed, position + _CODE):
-                site = self._site(sample, listed, position)
-                if self._minor < 13 or not _is_shim(site):
-                    run.sites.append(site)
-            else:
+            if not read_i64_le(listed, position + _CODE):
                 run.anchor = address
                 runs.append(run)
                 run = FrameRun()
-        if run.sites:
+            elif position >= reused_from:
+                run.reused += 1
+            else:
+                site = self._site(sample, listed, position)
+                if self._minor >= 13 and _is_shim(site):
+                    self._shim_end = position + _FRAME_BYTES
+                else:
+                    run.sites.append(site)
+        if run.size():
             runs.append(run)
         return runs
 
@@ -285,14 +329,64 @@ def _is_in_file(site: Site, path: str) -> bool:
     return site.image is not None and site.image.path == path
 
 
-def _merge_runs(runs: list[FrameRun], native: FrameList, truncation: Outcome | None) -> FrameList:
+def _common_end(listed: bytes, other: bytes) -> i64:
+    """The position in `listed` from which on both lists have the same code and instructions."""
+    at: i64 = len(listed)
+    other_at: i64 = len(other)
+    if (at - _LIST_HEAD_BYTES) % _FRAME_BYTES or (other_at - _LIST_HEAD_BYTES) % _FRAME_BYTES:
+        return at
+    while at > _LIST_HEAD_BYTES and other_at > _LIST_HEAD_BYTES:
+        frame, other_at = at - _FRAME_BYTES, other_at - _FRAME_BYTES
+        if read_i64_le(listed, frame + _CODE_HASH) != read_i64_le(other, other_at + _CODE_HASH):
+            break
+        if read_i64_le(listed, frame + _INSTRUCTION) != read_i64_le(other, other_at + _INSTRUCTION):
+            break
+        at = frame
+    return at
+
+
+def _evaluator_of(run: FrameRun, native: FrameList, index: i64) -> i64:
+    """The first frame from `index` on that contains the anchor, or else the root or beyond."""
+    while index < native.count - 1 and not native.sp(index) <= run.anchor < native.sp(index + 1):
+        index += 1
+    return index
+
+
+def _kept_frames(runs: list[FrameRun], last_runs: list[FrameRun], native: FrameList) -> i64:
+    """How many outer frames of the last merge end with the reused ones. 0 if any has changed."""
+    first: i64 = 0
+    index: i64 = 0
+    while first < len(runs):
+        index = _evaluator_of(runs[first], native, index)
+        if runs[first].reused:
+            break
+        index += 1 if runs[first].sites else 0
+        first += 1
+    kept, shift = native.count - 1 - index, len(last_runs) - i64(len(runs))
+    if first == len(runs) or first + shift < 0 or not 0 < kept <= native.depth_edited:
+        return 0
+    for number in range(first, i64(len(runs))):
+        run, last = runs[number], last_runs[number + shift]
+        is_same = run.reused <= last.size() if number == first else run.reused == last.size()
+        if run.anchor != last.anchor or not is_same:
+            return 0
+        kept += run.reused
+        if run.reused and number > first:
+            kept -= 1  # the evaluator's frame
+    edited = native.edited
+    if edited is None or kept > edited.count or edited.sp(edited.count - kept) != native.sp(index):
+        return 0
+    return kept
+
+
+def _merge_runs(
+    runs: list[FrameRun], native: FrameList, truncation: Outcome | None, kept: i64 = 0
+) -> FrameList:
     """Replaces each evaluator frame by its run. `truncation` is set if frames are missing."""
     count, merged = native.count, native.new_builder()
     copied: i64 = 0
     for run in runs:
-        index = copied
-        while index < count - 1 and not native.sp(index) <= run.anchor < native.sp(index + 1):
-            index += 1
+        index = _evaluator_of(run, native, copied)
         is_found = index < count - 1
         if not is_found and native.outcome is _COMPLETE:
             # The list and the stack are from different moments.
@@ -304,12 +398,23 @@ def _merge_runs(runs: list[FrameRun], native: FrameList, truncation: Outcome | N
         sp = native.sp(min(index, count - 1))
         for site in run.sites:
             merged.add_runtime_site(site, sp)
+        if run.reused:
+            result = merged.frame_list(_COMPLETE, kept)
+            result.add_steps(result.count - kept, _count_reused(runs))
+            return result
         copied = end + 1 if is_found and run.sites else end
     # After missing frames, the native callers would appear to call the wrong Python frame.
-    if not (truncation and merged.count):
+    if truncation is None or merged.count == 0:
         merged.copy_from(native, copied, count)
     outcome = truncation if truncation and native.outcome is _COMPLETE else native.outcome
     return merged.frame_list(outcome)
+
+
+def _count_reused(runs: list[FrameRun]) -> i64:
+    count: i64 = 0
+    for run in runs:
+        count += run.reused
+    return count
 
 
 def _pair_with_evaluators(

@@ -106,6 +106,11 @@ def _has_other_thread_locals(elf: Elf) -> bool:
     return size > GO_ABIS[elf.machine].thread_local_bytes or not elf.entry
 
 
+class _RemovedFrames:
+    def __init__(self) -> None:
+        self.depths: list[int] = []  # ascending
+
+
 class GoRuntime(Runtime):
     def __init__(self, context: RuntimeContext, pid: int, arch: Arch, has_other_tls: bool) -> None:
         self._arch = arch
@@ -155,14 +160,24 @@ class GoRuntime(Runtime):
         """Removes wrappers, as Go does. The leaf stays in a probe's sample (of weight 0)."""
         if not frame_list.has(_is_wrapper):
             return None
-        kept = frame_list.new_builder()
+        # Whether a wrapper is shown depends on its callee, so that must be unchanged too.
+        notes, outer = frame_list.notes, max(frame_list.depth_edited - 1, 0)
+        if not isinstance(notes, _RemovedFrames):
+            notes, outer = _RemovedFrames(), 0
+        removed = notes.depths
+        while removed and removed[-1] >= outer:
+            removed.pop()
+        outer_removed, inner = len(removed), frame_list.count - outer
+        kept = frame_list.new_builder(notes)
         start: i64 = 0
-        for index in range(frame_list.count):
+        for index in range(inner):
             if _is_wrapper(frame_list.site(index)) and not _is_shown(sample, frame_list, index):
                 kept.copy_from(frame_list, start, index)
+                removed.insert(outer_removed, frame_list.count - 1 - index)
                 start = index + 1
-        kept.copy_from(frame_list, start, frame_list.count)
-        return kept.frame_list(frame_list.outcome) if 0 < kept.count < frame_list.count else None
+        kept.copy_from(frame_list, start, inner)
+        shown = kept.frame_list(frame_list.outcome, outer - outer_removed)
+        return shown if removed and shown.count else None
 
     def prefetch(self, sample: Sample) -> bool:
         """A replay needs no memory. Unwinding is needed only until BPF is configured."""
@@ -240,7 +255,7 @@ class GoRuntime(Runtime):
         return self._with_sp(self._to_saved_pc, cursor, sp)
 
     def _field(self, offset: i64) -> i64:
-        return read_i64_le(self._record, offset) if self._record else 0
+        return read_i64_le(self._record, offset) if self._record else i64(0)
 
     def _configure_bpf(self, site: Site, rule: GoRule, cursor: FrameCursor) -> None:
         """Gives BPF the goroutine's thread-local offset. C code has no register for it."""

@@ -344,7 +344,7 @@ def shared_calls(one: list[ScopeFrame], other: list[ScopeFrame]) -> list[ScopeFr
         mine, theirs = one[-depth], other[-depth]
         if shared and mine.method != theirs.method:
             break
-        index = mine.index if mine.index == theirs.index else NO_INDEX
+        index = mine.index if mine.index == theirs.index else i64(NO_INDEX)
         shared.append(ScopeFrame(mine.method or theirs.method, index))
         if mine.index != theirs.index:
             break

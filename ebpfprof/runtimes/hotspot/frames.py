@@ -58,7 +58,6 @@ class FrameResolver:
         site = self._site_at(cursor)
         if site.missing is not None:
             cursor.mark(site.missing)
-            cursor.repeatable_until = 0
         return site
 
     def close(self) -> None:
@@ -154,7 +153,7 @@ class FrameResolver:
                 bytecode = running
         site = self._pcs.method_site(method, bytecode - start if start < end else 0)
         self._last_method = site
-        cursor.repeatable_until = self._valid_until if is_repeatable else 0
+        cursor.repeatable_until = self._valid_until if is_repeatable else i64(0)
         return site
 
     def _recover_frame(self, cursor: FrameCursor) -> None:

@@ -135,17 +135,17 @@ def instruction_end(code: bytes, start: i64) -> i64:
         end = _instruction_end(code, start)
     except IndexError:
         return 0
-    return end if end <= len(code) else 0
+    return end if end <= len(code) else i64(0)
 
 
 def _instruction_end(code: bytes, at: i64) -> i64:
     z: i64 = 4
     is_wide = False
     while _FIRST_MAP[code[at]] == ord("p"):
-        z = 2 if code[at] == 0x66 else z
+        z = i64(2) if code[at] == 0x66 else z
         is_wide = code[at] & 0xF8 == 0x48
         at += 1
-    z = 4 if is_wide else z
+    z = i64(4) if is_wide else z
     opcode = code[at]
     form = _FIRST_MAP[opcode]
     if form == ord("e"):

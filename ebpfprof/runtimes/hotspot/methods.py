@@ -139,7 +139,7 @@ def calling_methods(stream: CompressedStream, scopes: list[int], metadata: bytes
 
 def _method_in(metadata: bytes, number: i64) -> i64:
     """Numbers start at 1."""
-    return read_i64_le(metadata, 8 * number - 8) if 0 < 8 * number <= len(metadata) else 0
+    return read_i64_le(metadata, 8 * number - 8) if 0 < 8 * number <= len(metadata) else i64(0)
 
 
 class JavaClass(CachedObject):

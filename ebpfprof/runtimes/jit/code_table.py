@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from typing import Final
 
 from ebpfprof.int_map import IntMap
+from ebpfprof.native import i64
 from ebpfprof.profile.model import Function
 from ebpfprof.unwind.sites import Site
 
@@ -15,6 +16,7 @@ _MAX_CODE_BYTES: Final = 1 << 30
 AMBIGUOUS: Final = b"[unknown]"  # the name of a range that was reused at an unknown time
 
 _ADDRESS_LIMIT: Final = 1 << 60
+_TIME_LIMIT: Final = 1 << 61
 _MAX_REPLACED: Final = 64
 _MAX_FOUND: Final = 1 << 16
 
@@ -36,7 +38,7 @@ class JitCode:
         self.eh_frame = b""
         # Made on first use:
         self.function: Function | None = None
-        self.sites: dict[int, Site] | None = None
+        self.sites: IntMap[Site] | None = None
 
     def kept_bytes(self) -> int:
         return len(self.name) + len(self.debug_info) + len(self.eh_frame)
@@ -51,15 +53,17 @@ class CodeTable:
         self._ends: list[int] = []
         self._codes: list[JitCode] = []
         self._found: IntMap[JitCode] = IntMap()  # by address, until any range is replaced
+        self.found_until: i64 = 0  # the last `find` holds until then, or until an `add`
         self.serial = 0  # of the newest code
         self._kept_bytes = 0  # an upper bound, since some code has been replaced
 
     def find(self, address: int, time: int) -> JitCode | None:
         """Also finds code that was listed after `time`, unless other code was there before."""
-        code = self._newest_at(address)
+        code, self.found_until = self._newest_at(address), _TIME_LIMIT
         if code is None:
             return None
         while code.loaded_at > time and (earlier := _predecessor(code, address)):
+            self.found_until = min(code.loaded_at - 1, int(self.found_until))
             if not earlier.name and earlier.loaded_at <= time:
                 break
             code = earlier

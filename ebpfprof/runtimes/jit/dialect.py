@@ -65,6 +65,10 @@ class Dialect:
     def is_precompiled(self, image: Image) -> bool:
         return False
 
+    def has_builtins_in(self, image: Image) -> bool:
+        """Whether `site_in_elf` must see the frames in this ELF file."""
+        return False
+
     def site_in_elf(self, cursor: FrameCursor, runtime: "JitRuntime") -> Site | None:
         """The site of a frame in an ELF file, or None to leave it to the native methods."""
         return None

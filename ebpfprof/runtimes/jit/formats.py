@@ -65,8 +65,12 @@ class JitFile:
             self.catch_up(time)
         code = self.table.find(address, time)
         if code is not None:
-            code.sampled_at = time
+            code.sampled_at = max(time, code.sampled_at)
         return code
+
+    def found_until(self) -> int:
+        """Up to this time, the last `find` would give the same result."""
+        return min(self.read_at, int(self.table.found_until))
 
     def catch_up(self, time: int) -> None:
         self.table.now, self.read_at = time, max(time, self.read_at)

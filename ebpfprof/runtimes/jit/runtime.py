@@ -9,6 +9,8 @@ from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.events import UPROBES_PAGE, Mapped, Sample
+from ebpfprof.int_map import IntMap
+from ebpfprof.native import i64
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.profile.model import Function, Line
@@ -17,6 +19,7 @@ from ebpfprof.runtimes.generated_names import stable_name
 from ebpfprof.runtimes.jit.code_table import AMBIGUOUS, JitCode
 from ebpfprof.runtimes.jit.dialect import Dialect
 from ebpfprof.runtimes.jit.formats import JitDump, JitFile, PerfMap
+from ebpfprof.unwind.frame_list import FrameList
 from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION, MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import FrameCursor, Runtime
@@ -32,6 +35,9 @@ _MAX_SITES: Final = 100_000
 _FEW_FRAMES: Final = 500  # so that a stray frame in a short recording causes no warning
 _RENAMING_INTERVAL_NS: Final = 100_000_000
 _REQUEST_INTERVAL_NS: Final = 100_000_000
+# A reused frame counts as sampled for this long, which is short against a perf map's idle time.
+_REUSE_NS: Final = 50_000_000
+_MAX_TIME_NS: Final = 1 << 61  # a damaged capture may hold any time
 _CALLER_GUESSED: Final = MissingFrames(Outcome.CALLER_GUESSED)
 _NOT_IN_MAP: Final = MissingFrames(Outcome.NOT_IN_JIT_MAP)
 
@@ -65,6 +71,7 @@ class _ProcessFiles:
         self._inherited = inherited
         self._all = self._own + inherited  # in the order in which they are searched
         self._last_match = self._own[0]
+        self.found_until = 0  # up to this time, the last `find` would give the same result
 
     def on_mapped(self, mapped: Mapped) -> None:
         path, known = mapped.path, [file.path for file in self._own]
@@ -85,8 +92,11 @@ class _ProcessFiles:
             file.catch_up(time)
 
     def find(self, address: int, time: int) -> JitCode | None:
+        self.found_until = time + _REUSE_NS
         for file in self._all:
-            if code := file.find(address, time):
+            code = file.find(address, time)
+            self.found_until = min(self.found_until, file.found_until())
+            if code is not None:
                 self._last_match = file
                 return code
         return None
@@ -152,29 +162,41 @@ class JitRuntime(Runtime):
         self._files = files
         self._owns_generated_code: bool = dialect.owns_generated_code
         self._no_map = context.missing_frames(Outcome.NO_JIT_MAP, dialect.no_files_warning)
-        self._rule: Rule | None = None  # for the current frame, if its site's does not apply
-        self._site_caches: list[dict[int, Site]] = []  # each belongs to a JitCode
+        self.rule: Rule | None = None  # for the current frame, if its site's does not apply
+        self._with_sites: list[JitCode] = []
         self._site_count = 0
         self._unlisted: dict[int, _UnlistedCode] = {}  # by address
-        self._named_frames = 0
+        self._frames: i64 = 0
         self._reads = self._failed_reads = 0  # of instructions, for the rule being made
         self._file_updates = 0
         self._renaming_due = 0
         self._request_due = 0
 
     def handles(self, sites: ImageSites) -> bool:
-        return self._owns_generated_code or sites.image.elf is None
+        return sites.image.elf is None or self._dialect.has_builtins_in(sites.image)
 
     def site_at(self, cursor: FrameCursor) -> Site | None:
-        self._rule = None
+        self.rule = None
+        if not self.handles(cursor.sites):
+            return None
+        cursor.repeatable_until = min(cursor.sample.time, _MAX_TIME_NS) + _REUSE_NS
         if cursor.sites.image.elf is not None:
-            return self._dialect.site_in_elf(cursor, self) if self._owns_generated_code else None
+            return self._dialect.site_in_elf(cursor, self)
         address = cursor.pc if cursor.is_interrupted else cursor.pc - 1
-        code = self.code_at(address, cursor)
-        return self.site_in(code, address, cursor) if code else self._unlisted_site(cursor)
+        if code := self.code_at(address, cursor):
+            return self.site_in(code, address, cursor)
+        cursor.repeatable_until = 0
+        return self._unlisted_site(cursor)
 
     def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:
-        return self._rule or site.rule
+        return self.rule or site.rule
+
+    def merges_frames(self) -> bool:
+        return bool(self._dialect.precompiled_warning)
+
+    def missing_frames_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
+        self._frames += frame_list.count  # `site_at` does not see those that are reused
+        return None
 
     def prefetch(self, sample: Sample) -> bool:
         """Most processes that make memory executable write no files, and need no unwinding."""
@@ -191,27 +213,27 @@ class JitRuntime(Runtime):
             self._files.finish()
             self._name_unlisted()
         missed = sum(each.frames for each in self._unlisted.values() if each.is_precompiled)
-        if missed * 50 > self._named_frames + _FEW_FRAMES:
+        if missed * 50 > int(self._frames) + _FEW_FRAMES:
             self._context.warn(self._dialect.precompiled_warning)
         self._files.close()
 
     def code_at(self, address: int, cursor: FrameCursor) -> JitCode | None:
         time = cursor.sample.time
         code = self._files.find(address, time)
+        until = cursor.repeatable_until = min(self._files.found_until, int(cursor.repeatable_until))
+        if code is not None:
+            code.sampled_at = max(code.sampled_at, until)
         if self._unlisted and time >= self._renaming_due:
             self._renaming_due = time + _RENAMING_INTERVAL_NS
             self._name_unlisted()
         return code
 
     def site_in(self, code: JitCode, address: int, cursor: FrameCursor) -> Site:
-        self._named_frames += 1
-        if code.sites is None:
-            code.sites = {}
-        key = address if cursor.is_interrupted else -address
-        site = code.sites.get(key)
+        key = 2 * i64(address - code.start) + i64(cursor.is_interrupted)
+        site = code.sites.get(key) if code.sites else None
         if site is None:
             site = self._make_site(code, address, cursor)
-            self._cache(code.sites, key, site)
+            self._cache(code, key, site)
         if site.missing is not None:
             cursor.mark(site.missing)
         return site
@@ -227,6 +249,8 @@ class JitRuntime(Runtime):
         arch, read = BY_ELF_MACHINE[cursor.sample.machine], partial(self._read_code, code)
         self._reads = self._failed_reads = 0
         rule = dialect.rule(arch, code, cursor.pc, is_interrupted, read)
+        if rule.return_register == arch.return_register:
+            rule.classify(arch.sp, arch.frame_records[0][0].base)
         line = self._line(self._files.with_lines(code, cursor.sample.time), address)
         site = self._context.make_site(dialect.path, [line], rule)
         is_unreadable = 0 < self._failed_reads == self._reads
@@ -236,14 +260,15 @@ class JitRuntime(Runtime):
             site.missing = _CALLER_GUESSED
         return site
 
-    def _cache(self, sites: dict[int, Site], key: int, site: Site) -> None:
+    def _cache(self, code: JitCode, key: i64, site: Site) -> None:
         if self._site_count == _MAX_SITES:
-            while self._site_caches:
-                self._site_caches.pop().clear()
+            while self._with_sites:
+                self._with_sites.pop().sites = IntMap()
             self._site_count = 0
-        if not sites:
-            self._site_caches.append(sites)
-        sites[key] = site
+        sites = code.sites = code.sites or IntMap()
+        if not sites.count:
+            self._with_sites.append(code)
+        sites.put(key, site)
         self._site_count += 1
 
     def _line(self, code: JitCode, address: int) -> Line:
@@ -275,7 +300,7 @@ class JitRuntime(Runtime):
                 cursor.mark(self._no_map)
             return None
         arch, pc, read = BY_ELF_MACHINE[cursor.sample.machine], cursor.pc, self._read_memory
-        rule = self._rule = dialect.unlisted_rule(arch, pc, cursor.is_interrupted, read)
+        rule = self.rule = dialect.unlisted_rule(arch, pc, cursor.is_interrupted, read)
         if not has_files:
             self._request_files(cursor.sample.time)
         if self.mark_if_no_file(cursor):

@@ -13,17 +13,18 @@ from ebpfprof.arch.x86_64 import RBP, RIP, RSP, X86_64
 from ebpfprof.binary.elf import Elf
 from ebpfprof.binary.frame_table import EhFrame
 from ebpfprof.binary.symbols import find_symbols
+from ebpfprof.native import i64, vec
 from ebpfprof.process.images import Image
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.context import Attach, Warn
 from ebpfprof.runtimes.jit.code_table import JitCode
 from ebpfprof.runtimes.jit.dialect import Dialect, unknown_version_warning
 from ebpfprof.runtimes.jit.formats import source_line
-from ebpfprof.runtimes.jit.lookahead import Lookahead, rule_from_layout
+from ebpfprof.runtimes.jit.lookahead import FRAME_RECORD, Lookahead, rule_from_layout
 from ebpfprof.runtimes.jit.runtime import JitRuntime, attach_jit
 from ebpfprof.runtimes.unsupported import FunctionSet, symbol_bounds
 from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION
-from ebpfprof.unwind.rule import Rule
+from ebpfprof.unwind.rule import Rule, guessed_rule
 from ebpfprof.unwind.runtime import FrameCursor
 from ebpfprof.unwind.sites import Site
 
@@ -110,6 +111,14 @@ def parse_function(name: str) -> Function:
     return Function(name, name)
 
 
+def _interpreted_rule() -> Rule:
+    """A frame record, for a frame that is named by its bytecode."""
+    rule = guessed_rule("node", FRAME_RECORD, X86_64)
+    rule.is_frame_record, rule.other_slots = True, vec[i64]([_BYTECODE_SLOT - rule.size])
+    rule.classify(RSP, RBP)
+    return rule
+
+
 class _GenericV8Dialect(Dialect):
     """For an unknown version of V8, or a CPU other than x86_64."""
 
@@ -128,6 +137,9 @@ class _GenericV8Dialect(Dialect):
     def has_frame_pointer(self, is_interrupted: bool) -> bool:
         return True
 
+    def has_builtins_in(self, image: Image) -> bool:
+        return image.path == self._image.path
+
     def site_in_elf(self, cursor: FrameCursor, runtime: JitRuntime) -> Site | None:
         if self._is_in_builtins(cursor):
             runtime.mark_if_no_file(cursor)
@@ -135,10 +147,8 @@ class _GenericV8Dialect(Dialect):
 
     def _is_in_builtins(self, cursor: FrameCursor) -> bool:
         """Builtins run interpreted functions, so a stack may have no generated code at all."""
-        image = cursor.sites.image
-        if image.path != self._image.path:
-            return False
-        return self._builtins_start <= image.address_of(cursor.offset) < self._builtins_end
+        address = cursor.sites.image.address_of(cursor.offset)
+        return self._builtins_start <= address < self._builtins_end
 
 
 class V8Dialect(_GenericV8Dialect):
@@ -151,6 +161,7 @@ class V8Dialect(_GenericV8Dialect):
         self._trampolines: dict[int, Lookahead] = {}  # by size
         self._lookahead: Lookahead | None = None  # in the builtins
         self._interpreter: FunctionSet | None = None
+        self._interpreted_rule = _interpreted_rule()
         self._has_symbols = image.elf is not None and image.elf.section(".symtab") is not None
 
     def function(self, name: str) -> Function:
@@ -204,6 +215,7 @@ class V8Dialect(_GenericV8Dialect):
             name = builtin.name
             if name.startswith(_INTERPRETER_ENTRY) or name.startswith(_INTERPRETER_REENTRY):  # noqa: PIE810
                 if bytecode := self._running_bytecode(cursor, runtime):
+                    runtime.rule = self._interpreted_rule
                     return runtime.site_in(bytecode, bytecode.start, cursor)
                 cursor.mark(UNKNOWN_FUNCTION)
             # The deoptimiser makes frames that return to a builtin's start, where no call is.
