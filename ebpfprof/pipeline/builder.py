@@ -63,7 +63,8 @@ class ProfileBuilder:
         details, names = list(counts.details), list(counts.labels)
         labels = [_labels_of(each) for each in names]
         stack_numbers, group_numbers = PairNumbers(), PairNumbers()
-        stacks: list[_FinalStack] = []  # threads share them
+        stacks: list[PackedStack] = []  # threads share them
+        outcomes: list[Outcome] = []  # a pair for each stack would take much more memory
         groups: list[_SampleGroup] = []
         shared_values: dict[tuple[int, ...], tuple[int, ...]] = {}  # most stacks are seen once
         for row in range(counts.rows.count):
@@ -71,8 +72,10 @@ class ProfileBuilder:
             thread, detail = counts.groups.first(row_group), counts.groups.second(row_group)
             stack_number = stack_numbers.number(detail, node)
             if stack_number == len(stacks):
-                stacks.append(self._final_stack(details[detail], node))
-            stack, outcome = stacks[stack_number]
+                stack, outcome = self._final_stack(details[detail], node)
+                stacks.append(stack)
+                outcomes.append(outcome)
+            stack, outcome = stacks[stack_number], outcomes[stack_number]
             group_number = group_numbers.number(thread, _OUTCOME_NUMBERS[outcome])
             if group_number == len(groups):
                 process = counts.threads.first(thread)

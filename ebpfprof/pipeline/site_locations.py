@@ -49,8 +49,8 @@ class SiteSymbolizer:
         for image in self._images.least_recently_used():
             self.release(image)
         self._add(None, self._unwinder.table.without_image())
+        self._images.close()  # their tables take memory, and downloads can take minutes
         if self._downloads:
-            self._images.close()  # downloads can take minutes
             self._downloads.download_all()
             for old, new in self._downloads.rename(self.locations, self.close_debug_files):
                 self.method_stats.replace(old, new)

@@ -94,7 +94,8 @@ class _Encoder:
         self._mapping_ids = {mapping: n for n, mapping in enumerate(mappings, 1)}
         self._shifts = [0, *_shifts(mappings)]  # by mapping id
         self._with_source: set[int] = set()
-        self._location_ids: dict[Location, int] = {}
+        self._by_id: list[Location] = []  # from id 1
+        self._location_ids: dict[Location, int] = {}  # only for stacks that are not packed
         self._numbered: list[Location] | None = None  # the list that packed stacks index
         self._ids_by_number = vec[i32]()
         self._last_stack = _EncodedStack()
@@ -106,12 +107,15 @@ class _Encoder:
         samples = self._profile.samples
         for start in range(0, len(samples), _ENTRIES_PER_PIECE):
             yield self._samples(samples[start : start + _ENTRIES_PER_PIECE])
-        locations = list(self._location_ids)
-        for start in range(0, len(locations), _ENTRIES_PER_PIECE):
-            yield self._locations(locations[start : start + _ENTRIES_PER_PIECE])
-        yield self._functions()
+        for start in range(0, len(self._by_id), _ENTRIES_PER_PIECE):
+            yield self._locations(self._by_id[start : start + _ENTRIES_PER_PIECE], start + 1)
+        functions = list(self._function_ids)
+        for start in range(0, len(functions), _ENTRIES_PER_PIECE):
+            yield self._functions(functions[start : start + _ENTRIES_PER_PIECE], start + 1)
         yield self._header()
-        yield self._string_table()
+        texts = list(self._strings)
+        for start in range(0, len(texts), _ENTRIES_PER_PIECE):
+            yield _string_table(texts[start : start + _ENTRIES_PER_PIECE])
 
     def _samples(self, samples: list[Sample]) -> bytes:
         piece, message, packed = Message(), Message(), Message()
@@ -156,7 +160,7 @@ class _Encoder:
 
     def _id_of(self, number: i64, locations: list[Location]) -> i64:
         if not self._ids_by_number[number]:
-            self._ids_by_number[number] = i32(self._location_id(locations[number]))
+            self._ids_by_number[number] = i32(self._new_id(locations[number]))
         return i64(self._ids_by_number[number])
 
     def _has_ids_for(self, locations: list[Location]) -> bool:
@@ -168,8 +172,12 @@ class _Encoder:
     def _location_id(self, location: Location) -> i64:
         number = self._location_ids.get(location)
         if number is None:
-            number = self._location_ids[location] = len(self._location_ids) + 1
+            number = self._location_ids[location] = int(self._new_id(location))
         return number
+
+    def _new_id(self, location: Location) -> i64:
+        self._by_id.append(location)
+        return len(self._by_id)
 
     def _labels(self, labels: Labels) -> bytes:
         encoded = self._encoded_labels.get(labels)
@@ -185,15 +193,15 @@ class _Encoder:
             encoded = self._encoded_labels[labels] = message.take()
         return encoded
 
-    def _locations(self, locations: list[Location]) -> bytes:
+    def _locations(self, locations: list[Location], first_id: int) -> bytes:
         piece, message, scratch = Message(), Message(), Message()
         mapping: Mapping | None = None
         mapping_id = 0
-        for location in locations:
+        for index, location in enumerate(locations):
             if location.mapping is not mapping:
                 mapping = location.mapping
                 mapping_id = self._mapping_ids[mapping] if mapping else 0
-            message.number(1, self._location_ids[location])
+            message.number(1, first_id + index)
             message.number(2, mapping_id)
             message.number(3, location.address + self._shifts[mapping_id])
             for line in location.inlined:
@@ -212,9 +220,9 @@ class _Encoder:
         message.number(2, number)
         return message
 
-    def _functions(self) -> bytes:
+    def _functions(self, functions: list[Function], first_id: int) -> bytes:
         piece, string = Message(), self._string
-        for function, number in self._function_ids.items():
+        for number, function in enumerate(functions, first_id):
             texts = string(function.name), string(function.system_name), string(function.file)
             piece.part(_FUNCTION, of_numbers(number, *texts, function.start_line))
         return piece.take()
@@ -242,17 +250,18 @@ class _Encoder:
         # has_functions, then has_filenames, has_line_numbers and has_inline_frames.
         return of_numbers(number, *place, *texts, 1, has_source, has_source, has_source)
 
-    def _string_table(self) -> bytes:
-        piece = Message()
-        for text in self._strings:
-            piece.part(_STRING, valid_text(text).encode())
-        return piece.take()
-
     def _value_type(self, value_type: ValueType) -> bytes:
         return of_numbers(self._string(value_type.name), self._string(value_type.unit))
 
     def _string(self, text: str) -> int:
         return self._strings.setdefault(text, len(self._strings))
+
+
+def _string_table(texts: list[str]) -> bytes:
+    piece = Message()
+    for text in texts:
+        piece.part(_STRING, valid_text(text).encode())
+    return piece.take()
 
 
 def _shifts(mappings: list[Mapping]) -> list[int]:

@@ -4,9 +4,11 @@ An entry maps symbols to names, so it stays right whichever file has that build 
 """
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
+from itertools import chain
 
 from ebpfprof import fs
 from ebpfprof.binary.cache import CacheKey, DiskCache, key_of, version_on_disk
@@ -31,7 +33,7 @@ class StoredNames:
 
     def save(self) -> None:
         if self._new:
-            self._disk.store(self._key, _encode([*self._new.items(), *self._stored.items()]))
+            self._disk.store(self._key, _encode(chain(self._new.items(), self._stored.items())))
 
 
 def stored_names(elf: Elf, disk: DiskCache | None) -> StoredNames | None:
@@ -40,7 +42,7 @@ def stored_names(elf: Elf, disk: DiskCache | None) -> StoredNames | None:
     return StoredNames(disk, key_of(elf, "names", elf.size, _demangler_version()))
 
 
-def _encode(pairs: list[tuple[str, str]]) -> bytes:
+def _encode(pairs: Iterable[tuple[str, str]]) -> bytes:
     """Symbols and names, each followed by a NUL. The last pairs are dropped if they do not fit."""
     content = bytearray()
     for symbol, name in pairs:
