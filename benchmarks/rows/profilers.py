@@ -70,7 +70,9 @@ class Perf(ProfilerFolder):
 
     @staticmethod
     def samples(recording: Cost) -> int:
-        return int(re.search(r"\((\d+) samples\)", recording.stderr)[1])
+        if not (found := re.search(r"\((\d+) samples\)", recording.stderr)):
+            raise RuntimeError("perf has recorded no samples: give more --seconds")
+        return int(found[1])
 
 
 def named_shares(profile: Path) -> dict[str, float]:
