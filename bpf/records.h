@@ -82,8 +82,8 @@ struct stack_page {
 };
 
 /*
- * A thread's frame whose inside no walk reads. It is there as long as two return addresses are:
- * the one into it, and its own. Only their low 32 bits are compared.
+ * A thread's frame whose inside no walk reads. It is recognized by either of two return addresses:
+ * the one into it, or its own. Only their low 32 bits are compared.
  */
 struct large_frame {
 	u64 top;
@@ -93,7 +93,6 @@ struct large_frame {
 	u32 own_return; /* 0 until BPF has read it, since Python's copy may have ended below it */
 };
 
-#define LARGE_FRAME_BYTES (128 << 10)
 #define FRAME_MARGIN 512 /* copied at each end, for the saved registers */
 
 /* For this page, stack_tops holds the offset from the thread pointer at which Go keeps its g. */

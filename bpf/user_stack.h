@@ -94,12 +94,15 @@ INLINE void choose_copy_end(struct sample *sample, const struct user_registers *
 	sample->copy_end = end & ~7ULL;
 }
 
-/* Copies the stack as two, below and above a large frame that Python has found in this thread. */
+/*
+ * Copies the stack as two, below and above a large frame that Python has found in this thread.
+ * That frame may be gone and have left its return addresses, so a stack that fits is copied whole.
+ */
 INLINE void skip_large_frame(struct sample *sample, struct second_stack *second, u64 start)
 {
 	u64 end = FRESH(sample->copy_end);
 
-	if (end - start <= LARGE_FRAME_BYTES || FRESH(second->high))
+	if (end - start <= settings.stack_limit || FRESH(second->high))
 		return;
 
 	struct large_frame *frame = map_lookup(MAP_REF(large_frames), &sample->pid);
@@ -114,9 +117,10 @@ INLINE void skip_large_frame(struct sample *sample, struct second_stack *second,
 		return;
 	read_user(&inner, sizeof(inner), bottom);
 	read_user(&own, sizeof(own), frame->top - frame->own_depth);
-	if (inner != frame->inner_return || (frame->own_return && own != frame->own_return))
+	if (inner == frame->inner_return)
+		frame->own_return = own;
+	if (!own || own != frame->own_return)
 		return;
-	frame->own_return = own;
 	second->low = frame->top - FRAME_MARGIN;
 	second->high = end;
 	second->is_sp_known = 1;

@@ -7,7 +7,6 @@ from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
 from ebpfprof.events import SECTION_GOROUTINE, CaptureControl, Sample
-from ebpfprof.native import i64
 from ebpfprof.unwind.frame import StackMemory
 from ebpfprof.unwind.frame_list import FrameList
 from ebpfprof.unwind.outcome import Outcome
@@ -18,11 +17,11 @@ _SLACK_ABOVE_ROOT: Final = 4 << 10
 _SLACK_ABOVE_FAILURE: Final = 32 << 10  # other walks on that stack may get further
 _TOLERATED_WASTE: Final = 16 << 10
 
+_MIN_FRAME_BYTES: Final = 128 << 10
 _MAX_FRAME_BYTES: Final = 1 << 30
 
 # As in bpf/records.h.
 LARGE_FRAME: Final = Struct("=QIIII")
-LARGE_FRAME_BYTES: Final = 128 << 10
 FRAME_MARGIN: Final = 512
 
 _COMPLETE: Final = Outcome.COMPLETE  # compiled code would look the members up each time
@@ -35,7 +34,7 @@ def update_copy_hints(control: CaptureControl, sample: Sample, walk: UnwindResul
     if walk.native_outcome is _UNREADABLE and len(sample.stack) > 1:
         # The frame that BPF has skipped may be gone.
         _set_large_frame(control, sample, bytes(LARGE_FRAME.size))
-    elif walk.frames and (walk.native_outcome is _COPY_LIMIT or _is_large(sample)):
+    elif walk.frames and walk.native_outcome is _COPY_LIMIT:
         _find_large_frame(control, sample, walk.frames)
 
 
@@ -59,13 +58,6 @@ def _update_stack_top(control: CaptureControl, sample: Sample, walk: UnwindResul
         control.learn_stack_top(sample.thread.pid, walk.first_sp, walk.last_sp + slack)
 
 
-def _is_large(sample: Sample) -> bool:
-    size: i64 = 0
-    for chunk in sample.stack:
-        size += chunk.size
-    return size > LARGE_FRAME_BYTES
-
-
 def _find_large_frame(control: CaptureControl, sample: Sample, frames: FrameList) -> None:
     arch, stack = BY_ELF_MACHINE[sample.machine], StackMemory(4)
     stack.start(sample)
@@ -82,7 +74,7 @@ def _find_large_frame(control: CaptureControl, sample: Sample, frames: FrameList
 
 def _can_skip(rule: Rule, sp_register: int) -> bool:
     """The frame must have a fixed size, and save its registers at its ends."""
-    is_large = rule.is_plain and LARGE_FRAME_BYTES <= rule.size <= _MAX_FRAME_BYTES
+    is_large = rule.is_plain and _MIN_FRAME_BYTES <= rule.size <= _MAX_FRAME_BYTES
     if not (is_large and -rule.size <= rule.return_slot < 0 and rule.base == sp_register):
         return False
     saved = rule.saved

@@ -33,7 +33,6 @@ def test_python_agrees_with_records_h():
         "sizeof(struct loss)": maps.LOSS.size,
         "sizeof(struct stack_page)": maps.STACK_PAGE.size,
         "sizeof(struct large_frame)": copy_hints.LARGE_FRAME.size,
-        "LARGE_FRAME_BYTES": copy_hints.LARGE_FRAME_BYTES,
         "FRAME_MARGIN": copy_hints.FRAME_MARGIN,
         "sizeof(struct new_process)": maps.NEW_PROCESS.size,
         "sizeof(struct cgroup_move)": maps.CGROUP_MOVE.size,

@@ -16,7 +16,10 @@ FRAME void large(void)
 
 	for (unsigned n = 0; n < sizeof(buffer); n += 1024)
 		buffer[n] = 0;
-	leaf(CLOCKS_PER_SEC);
+	for (int round = 0; round < 50; round++) {
+		leaf(CLOCKS_PER_SEC / 100);
+		leaf(CLOCKS_PER_SEC / 50); /* another return address */
+	}
 }
 
 FRAME void small(int depth)

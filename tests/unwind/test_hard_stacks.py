@@ -166,6 +166,12 @@ def test_the_inside_of_a_large_frame_is_not_copied(profiler, build):
     assert recorded.stats["stack_bytes"] < (copied_in_full + 20) * (520 << 10)
 
 
+def test_frames_that_replace_a_large_one_are_copied(profiler, build):
+    recorded = profiler.record("-F", "499", "--", build("alternating_frames.c"))
+    chains = {stack.user for stack in recorded.ending_in("leaf")}
+    assert chains == {(*MAIN, "large", "leaf"), (*MAIN, "outer", "inner", "leaf")}
+
+
 def test_stack_beyond_the_limit(profiler, build):
     command = ("-F", "499", "--", build("frames.c"), "recursion", 1000, 1000)
     recorded = profiler.record(*command)
