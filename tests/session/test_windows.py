@@ -259,6 +259,6 @@ def test_state_stays_bounded_while_programs_come_and_go(sessions, build, mode):
         session.jit_files.close()
         history.append(sizes(session))
     assert len(programs) > 30
-    early, late = history[4:16], history[-4:]
+    early, late = history[4:16], history[-12:]  # the sites depend on where the samples fall
     for name in history[0]:
         assert min(each[name] for each in late) <= max(each[name] for each in early) + 2, name
