@@ -55,7 +55,9 @@ class Perf(ProfilerFolder):
     def record(self, hertz: int, *arguments: object) -> Command:
         self._data.unlink(missing_ok=True)
         sampling = ("-e", self._event, "-F", hertz, "--call-graph", "dwarf")
-        return (*self._perf, "record", *sampling, "-o", self._data, *arguments)
+        # Its build id cache costs it time, and its hard links would invalidate our cache's entries.
+        output = ("--no-buildid-cache", "-o", self._data)
+        return (*self._perf, "record", *sampling, *output, *arguments)
 
     def attach(self, pids: list[int], hertz: int, seconds: float) -> Command:
         return self.record(hertz, "-p", ",".join(map(str, pids)), "--", "sleep", seconds)
