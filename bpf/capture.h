@@ -2,20 +2,21 @@
 /* Builds a sample of the current task's registers and stacks, and sends it to the ring. */
 #pragma once
 
+/* Each source file defines this, for its own map of slots. */
+INLINE struct slot *slot_at(u32 number);
+
 #include "new_processes.h"
 #include "user_stack.h"
 
 #define LARGEST_RECORD (settings.stack_limit + MAX_FRAMING + PYTHON_BYTES)
-
-/* Each source file defines this, for its own map of slots. */
-INLINE struct slot *slot_at(u32 number);
 
 #include "cpython.h"
 
 MAP(samples);
 MAP(counts);
 
-INLINE void fill_slot(void *ctx, const struct state *state, struct slot *slot, u32 pid, u64 weight)
+INLINE void fill_slot(void *ctx, const struct state *state, struct slot *slot, u32 number, u32 pid,
+		      u64 weight)
 {
 	struct sample *sample = &slot->sample;
 	u64 task = current_task();
@@ -35,7 +36,7 @@ INLINE void fill_slot(void *ctx, const struct state *state, struct slot *slot, u
 	sample->kernel_frames = kernel_bytes > 0 ? (u64)kernel_bytes / 8 : 0;
 	slot->used = sizeof(*sample) + sample->kernel_frames * 8;
 	if (has_user_stack(task))
-		capture_user(state, slot, task);
+		capture_user(state, slot, number, task);
 }
 
 INLINE struct counts *own_counts(void)
@@ -71,7 +72,7 @@ INLINE int capture(void *ctx, const struct state *state, u32 slot_number, u32 pi
 	counted->taken++;
 	/* Checking first avoids a copy that would be discarded, and leaves room for probe events. */
 	if (unread_bytes() + largest <= settings.ring_bytes) {
-		fill_slot(ctx, state, slot, pid, weight);
+		fill_slot(ctx, state, slot, slot_number, pid, weight);
 		if (sizeof(kernel_word) == 8 && slot->sample.arch)
 			capture_python(slot, slot_number);
 

@@ -19,6 +19,7 @@ typedef unsigned long long u64;
 #define MAP(name) enum { name##_fd = MAP_FD_##name }
 #define MAP_REF(name) ((void *)bpf_pseudo_fd(1, name##_fd))
 #define SETTINGS(type, name) static const type name = {SETTING_VALUES}
+#define GLOBAL INLINE
 #define STEP(name) INLINE int name(u32 number)
 #define REPEAT(name, number) _Pragma("nounroll") for (u32 n = 0; n < 128 && name(number); n++)
 #else
@@ -29,19 +30,19 @@ typedef unsigned long long u64;
 #define SETTINGS(type, name) const volatile type name = {0}
 char program_license[] SECTION("license") = "Dual MIT/GPL";
 
-/*
- * REPEAT runs a STEP until it returns 0, at most 4096 times. The verifier checks every
- * iteration of a loop, but a global function only once.
- */
-#define STEP(name)                                        \
-	__attribute__((noinline)) int name(u32 number);   \
-	__attribute__((noinline)) int name##_64(u32 number) \
-	{                                                 \
+/* The verifier checks every iteration of a loop, but a global function only once. */
+#define GLOBAL __attribute__((noinline))
+
+/* REPEAT runs a STEP until it returns 0, at most 4096 times. */
+#define STEP(name)                                               \
+	GLOBAL int name(u32 number);                             \
+	GLOBAL int name##_64(u32 number)                         \
+	{                                                        \
 		_Pragma("nounroll") for (u32 n = 0; n < 64; n++) \
-			if (!name(number))                \
-				return 0;                 \
-		return 1;                                 \
-	}                                                 \
+			if (!name(number))                       \
+				return 0;                        \
+		return 1;                                        \
+	}                                                        \
 	int name(u32 number)
 #define REPEAT(name, number) _Pragma("nounroll") for (u32 n = 0; n < 64 && name##_64(number); n++)
 #endif

@@ -188,6 +188,7 @@ struct state {
 struct slot {
 	u64 paced_until;
 	u64 used;
+	u64 next_page; /* of a stack that is copied page by page */
 	u64 plan[62]; /* room for a struct plan, which BPF's own stack lacks */
 	struct python_walk python;
 	struct sample sample;

@@ -52,22 +52,36 @@ INLINE int copy_section(struct slot *slot, u32 tag, u64 address, u64 size, u64 m
 	return 1;
 }
 
-/* Copies up to copy_end. One untouched page fails a whole read, so it then goes page by page. */
-INLINE void copy_stack(struct slot *slot, u64 start, u64 max_pages)
+GLOBAL int copy_next_page(u32 number)
 {
-	u64 limit = settings.stack_limit;
-	volatile u64 *end = &slot->sample.copy_end;
+	struct slot *slot = slot_at(number);
 
-	if (copy_section(slot, SECTION_STACK, start, *end - start, limit, MAX_FRAMING))
+	if (!slot)
+		return 0;
+
+	u64 start = FRESH(slot->next_page), end = FRESH(slot->sample.copy_end);
+	u64 size = PAGE_BYTES - start % PAGE_BYTES;
+
+	if (start >= end)
+		return 0;
+	if (size > end - start)
+		size = end - start;
+	slot->next_page = start + size;
+	copy_section(slot, SECTION_STACK, start, size, PAGE_BYTES, settings.stack_limit + MAX_FRAMING);
+	return 1;
+}
+
+/* Copies up to copy_end. One untouched page fails a whole read, so it then goes page by page. */
+INLINE void copy_stack(struct slot *slot, u32 number, u64 start, u64 max_pages)
+{
+	u64 size = FRESH(slot->sample.copy_end) - start;
+
+	if (copy_section(slot, SECTION_STACK, start, size, settings.stack_limit, MAX_FRAMING))
 		return;
-	for (u64 pages = max_pages; pages && start < *end; pages--) {
-		u64 size = PAGE_BYTES - start % PAGE_BYTES;
-
-		if (size > *end - start)
-			size = *end - start;
-		copy_section(slot, SECTION_STACK, start, size, PAGE_BYTES, limit + MAX_FRAMING);
-		start += size;
-	}
+	slot->next_page = start;
+#pragma nounroll
+	while (max_pages && copy_next_page(number))
+		max_pages--;
 }
 
 /*
@@ -155,13 +169,13 @@ INLINE void copy_hidden_returns(struct slot *slot, u64 task)
 }
 
 /* Copies the stack that SP is on, up to copy_end, then sets copy_end for the other and returns its start. */
-INLINE u64 copy_first_stack(struct slot *slot, u64 start, const struct second_stack *second)
+INLINE u64 copy_first_stack(struct slot *slot, u32 number, u64 start, const struct second_stack *second)
 {
 	struct sample *sample = &slot->sample;
 	volatile u64 *used = &slot->used;
 	u64 limit = settings.stack_limit, before = *used;
 
-	copy_stack(slot, start, MAX_FIRST_PAGES);
+	copy_stack(slot, number, start, MAX_FIRST_PAGES);
 	/* Pages that the thread has never reached are unreadable, and take no room. */
 #pragma unroll
 	for (u64 n = SYSTEM_STACK_PAGES; n; n--)
@@ -183,7 +197,7 @@ INLINE u64 copy_first_stack(struct slot *slot, u64 start, const struct second_st
 	return low;
 }
 
-INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
+INLINE void capture_user(const struct state *state, struct slot *slot, u32 number, u64 task)
 {
 	struct sample *sample = &slot->sample;
 	struct plan *plan = (void *)slot->plan;
@@ -218,7 +232,7 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u64 task)
 		sample->copy_end = (start + settings.stack_limit) & ~7ULL;
 		sample->flags = SAMPLE_CUT;
 	} else if (FRESH(second->high)) {
-		start = copy_first_stack(slot, start, second);
+		start = copy_first_stack(slot, number, start, second);
 	}
-	copy_stack(slot, start, settings.stack_limit / PAGE_BYTES + 1);
+	copy_stack(slot, number, start, settings.stack_limit / PAGE_BYTES + 1);
 }
