@@ -1,6 +1,6 @@
 """Measures ebpfprof against perf and samply, and prints each figure beside its target.
 
-Needs root, and an idle machine for 40 minutes. Only processes that it starts are sampled.
+Needs root, and an idle machine for 30 to 40 minutes. Only processes that it starts are sampled.
 """
 
 import argparse
