@@ -45,6 +45,7 @@ class PodNames:
         self._listing_due = 0.0
         self._from_api: _Names = {}
         self._needs_api = threading.Event()
+        self._is_closed = threading.Event()
         if sources.api:
             self._needs_api.set()
             threading.Thread(target=self._poll_api, name="pods", daemon=True).start()
@@ -59,6 +60,11 @@ class PodNames:
             self._needs_api.set()
         return labels
 
+    def close(self) -> None:
+        """Stops asking the API server."""
+        self._is_closed.set()
+        self._needs_api.set()
+
     def _list_again(self) -> None:
         if time.monotonic() > self._listing_due:
             self._listing_due = time.monotonic() + _LISTING_TTL_S
@@ -67,14 +73,14 @@ class PodNames:
 
     def _poll_api(self) -> None:
         failure = ""
-        while self._needs_api.wait():
+        while self._needs_api.wait() and not self._is_closed.is_set():
             self._needs_api.clear()
             try:
                 self._from_api, failure = _names_from_api(self._sources), ""
             except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
                 if failure != (failure := str(error) or type(error).__name__):
                     _log.warning("Cannot get pod names from %s: %s", self._sources.api, failure)
-            time.sleep(_API_TTL_S)
+            self._is_closed.wait(_API_TTL_S)
 
 
 class Labeller:

@@ -5,7 +5,7 @@ import os
 import select
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from ebpfprof.agent.budgets import CpuBudget, MemoryBudget, resident_bytes
 from ebpfprof.agent.labels import Labeller, PodNames
@@ -53,7 +53,7 @@ class Agent:
         self, signals: AgentSignals, read_settings: Callable[[], AgentSettings], pidfds: list[int]
     ) -> None:
         """Runs until a stop signal comes, or all processes of `pidfds` have exited."""
-        with select.epoll() as poller:
+        with select.epoll() as poller, closing(self._pods):
             for session in self._sessions.values():
                 poller.register(session.fd, select.EPOLLIN | select.EPOLLET)
             for fd in (signals.fd, self._status.wakeup):

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -84,7 +85,8 @@ def test_pods_from_an_api(tmp_path):
             "EBPFPROF_POD_LOGS": str(tmp_path),
         }
         pods = PodNames(read_settings(["--all", "--node", "n1"], options).fixed.pods)
-        wait_until(lambda: pods.labels_of("u1", ""))
+        with closing(pods):
+            wait_until(lambda: pods.labels_of("u1", ""))
     assert pods.labels_of("u1", "") == {"namespace": "shop", "pod": "web-0"}
     assert pods.labels_of("hash", "")["pod"] == "etcd-n1"
     path = "/api/v1/pods?fieldSelector=spec.nodeName%3Dn1&resourceVersion=0"
