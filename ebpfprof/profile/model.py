@@ -15,7 +15,10 @@ Labels = tuple[tuple[str, str | int], ...]
 
 # The paths of mappings without a file. Readers of a profile use them to classify frames.
 KERNEL_PATH = "[kernel.kallsyms]_stext"
-MANAGED_PATHS = ("[python]", "[java]", "[dotnet]", "[node]", "[jit]")
+MANAGED_PATHS = (
+    *("[python]", "[java]", "[dotnet]", "[node]", "[ruby]"),
+    *("[php]", "[perl]", "[lua]", "[erlang]", "[jit]"),
+)
 
 NUMBER_BYTES: Final = 4
 

@@ -16,50 +16,11 @@ class Language(NamedTuple):
 
 LANGUAGES = (
     Language(
-        "Ruby",
-        r"(lib)?ruby[-\d.]*",
-        ("rb_vm_exec", "vm_exec", "vm_exec_core"),
-        ("ruby_run_node", "rb_eval_string"),
-        "rbspy and stackprof show Ruby's methods",
-        has_jit=True,
-    ),
-    Language(
-        "PHP",
-        r"(lib)?php[-\d.]*(-?(fpm|cgi|zts)[\d.]*)?",
-        ("execute_ex",),
-        ("zend_execute", "zend_call_function"),
-        "phpspy and Excimer show PHP's functions",
-        has_jit=True,
-    ),
-    Language(
-        "Perl",
-        r"(lib)?perl[\d.]*",
-        ("Perl_runops_standard", "Perl_runops_debug"),
-        ("perl_run",),
-        "Devel::NYTProf shows Perl's subroutines",
-    ),
-    Language(
-        "LuaJIT",
-        r"(lib)?luajit[-\d.]*",
-        (),
-        (),
-        "Its own profiler, luajit -jp, shows Lua's functions",
-        has_jit=True,
-    ),
-    Language(
         "Lua",
         r"(lib)?lua[-\d.]*(-c\+\+)?",
         ("luaV_execute",),
         ("lua_pcallk", "lua_callk", "lua_pcall", "lua_call", "lua_cpcall", "lua_resume"),
         "A profiler that uses debug.sethook shows Lua's functions",
-    ),
-    Language(
-        "Erlang",
-        r"beam(\.[a-z]+)*\.(smp|emu|jit)",
-        ("process_main",),
-        (),
-        "With +JPperf true it writes a perf map, which names Erlang's and Elixir's functions",
-        has_jit=True,
     ),
     Language(
         "Tcl",

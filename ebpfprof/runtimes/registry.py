@@ -79,6 +79,7 @@ DETECTORS = (
         ".v8.runtime",
         re.compile(r"/(node(js)?(-?\d+)?|libnode\.so[\d.]*)$"),
         _exports("node_module_register"),
+        configures_bpf=True,
     ),
     Detector(
         ".cpython.runtime",
@@ -87,6 +88,35 @@ DETECTORS = (
         configures_bpf=True,
     ),
     Detector(".hotspot.runtime", re.compile(r"/libjvm\.so( \(deleted\))?$")),
+    Detector(
+        ".ruby.runtime",
+        re.compile(path_pattern(r"(lib)?ruby[-\d.]*")),
+        _exports("ruby_run_node", "rb_eval_string"),
+        configures_bpf=True,
+    ),
+    Detector(
+        ".php.runtime",
+        re.compile(path_pattern(r"(lib)?php[-\d.]*(-?(fpm|cgi|zts)[\d.]*)?")),
+        _exports("zend_execute", "zend_call_function"),
+        configures_bpf=True,
+    ),
+    Detector(
+        ".perl.runtime",
+        re.compile(path_pattern(r"(lib)?perl[\d.]*")),
+        _exports("perl_run"),
+        configures_bpf=True,
+    ),
+    Detector(
+        ".luajit.runtime",
+        re.compile(path_pattern(r"(lib)?luajit[-\d.]*")),
+        _exports("luaJIT_setmode"),
+        configures_bpf=True,
+    ),
+    Detector(
+        ".beam.runtime",
+        re.compile(path_pattern(r"beam(\.[a-z]+)*\.(smp|emu|jit)")),
+        configures_bpf=True,
+    ),
     Detector(
         ".unsupported",
         re.compile(path_pattern("|".join(language.files for language in LANGUAGES))),
