@@ -14,6 +14,7 @@ from ebpfprof.native import i64
 
 NO_USER_STACK: Final = 0
 NO_FILE: Final = -1
+MAX_TIME_NS: Final = 1 << 61  # a damaged capture may hold any time, and sums must fit a word
 UPROBES_PAGE: Final = "[uprobes]"  # where the kernel runs probed instructions and traps returns
 
 # The tags of a sample's sections, as in bpf/records.h.

@@ -4,6 +4,7 @@
 
 from typing import Final
 
+from ebpfprof.events import MAX_TIME_NS
 from ebpfprof.native import i64
 from ebpfprof.pipeline.site_locations import SiteSymbolizer
 from ebpfprof.process.images import Image, Images
@@ -12,7 +13,6 @@ from ebpfprof.process.unused_files import IsMapped, UnusedFiles
 
 # On the events' clock, so that a replay evicts just what the recording did.
 _SIZE_INTERVAL_NS: Final = 10_000_000_000
-_MAX_TIME_NS: Final = 1 << 62  # a damaged capture may hold any time
 
 
 class Evictor:
@@ -34,7 +34,7 @@ class Evictor:
     def after_flush(self, now: int) -> None:
         if (images_with_sites := self._symbolizer.expire_sites()) is not None:
             self._close_all_but(images_with_sites)
-        self._update_sizes(min(now, _MAX_TIME_NS))  # an idle target has no sample to cause this
+        self._update_sizes(min(now, MAX_TIME_NS))  # an idle target has no sample to cause this
 
     def close_unused_files(self, is_mapped: IsMapped) -> None:
         """For a live capture, after each batch: open files keep mounts and disk space busy."""
@@ -49,7 +49,7 @@ class Evictor:
 
     def _update_sizes(self, now: i64) -> None:
         if now >= self._sizes_due:
-            self._sizes_due = min(now, _MAX_TIME_NS) + _SIZE_INTERVAL_NS
+            self._sizes_due = min(now, MAX_TIME_NS) + _SIZE_INTERVAL_NS
             self._images.update_sizes()
 
     def _close_all_but(self, wanted: set[Image]) -> None:

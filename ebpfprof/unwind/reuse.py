@@ -15,7 +15,7 @@ and all its callers are repeatable.
 
 from typing import Final
 
-from ebpfprof.events import Sample
+from ebpfprof.events import MAX_TIME_NS, Sample
 from ebpfprof.int_map import IntMap, with_room
 from ebpfprof.native import i64, vec
 from ebpfprof.process.space import AddressSpace
@@ -32,7 +32,6 @@ _MAX_KEPT_FRAMES: Final = 100_000  # of all stacks, at about 100 bytes each
 _LEAST_FRAMES: Final = 32  # what a stack costs, however few it has
 # A reused frame does not mark its image as used, so all stacks are walked again at this interval.
 _KEEP_NS: Final = 10_000_000_000
-_MAX_TIME_NS: Final[i64] = 1 << 61  # a damaged capture may hold any time
 _NO_STACK: Final = StackMemory(0)
 
 # What is kept of each reusable frame.
@@ -55,7 +54,7 @@ class NewFrames:
 
     def start(self, target: FrameList) -> None:
         self.builder.start(target)
-        self.valid_until = _MAX_TIME_NS
+        self.valid_until = MAX_TIME_NS
 
     def add(self, site: Site, sp: i64) -> None:
         index = self.builder.count
@@ -208,7 +207,7 @@ class LastWalks:
     def of(self, sample: Sample) -> LastWalk:
         """Stacks may share one by chance. That only costs time, since it checks what it reuses."""
         if sample.time >= self._clear_due or self._size > _MAX_KEPT_FRAMES:
-            self._clear_due = min(sample.time, _MAX_TIME_NS) + _KEEP_NS
+            self._clear_due = min(sample.time, MAX_TIME_NS) + _KEEP_NS
             self.clear()
         is_top_known = sample.top_was_learned or not sample.cut_at
         key = (i64(sample.thread.pid) << 24) + (

@@ -53,6 +53,10 @@ class Runtime:
     them elsewhere, as an interpreter does, it implements `merges_frames` and `merge_frames`.
     """
 
+    def describe(self) -> str:
+        """One or two sentences for `doctor --pid`: the runtime, its version, what stacks show."""
+        return ""
+
     def handles(self, sites: ImageSites) -> bool:
         """Whether `site_at` must see every frame of this image, even those with a plain rule."""
         return False

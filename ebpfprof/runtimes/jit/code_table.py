@@ -5,6 +5,7 @@
 from bisect import bisect_left, bisect_right
 from typing import Final
 
+from ebpfprof.events import MAX_TIME_NS
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64
 from ebpfprof.profile.model import Function
@@ -16,7 +17,6 @@ _MAX_CODE_BYTES: Final = 1 << 30
 AMBIGUOUS: Final = b"[unknown]"  # the name of a range that was reused at an unknown time
 
 _ADDRESS_LIMIT: Final = 1 << 60
-_TIME_LIMIT: Final = 1 << 61
 _MAX_REPLACED: Final = 64
 _MAX_FOUND: Final = 1 << 16
 
@@ -59,7 +59,7 @@ class CodeTable:
 
     def find(self, address: int, time: int) -> JitCode | None:
         """Also finds code that was listed after `time`, unless other code was there before."""
-        code, self.found_until = self._newest_at(address), _TIME_LIMIT
+        code, self.found_until = self._newest_at(address), MAX_TIME_NS
         if code is None:
             return None
         while code.loaded_at > time and (earlier := _predecessor(code, address)):

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
-from ebpfprof.events import UPROBES_PAGE, Mapped, Sample
+from ebpfprof.events import MAX_TIME_NS, UPROBES_PAGE, Mapped, Sample
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image
@@ -37,7 +37,6 @@ _RENAMING_INTERVAL_NS: Final = 100_000_000
 _REQUEST_INTERVAL_NS: Final = 100_000_000
 # A reused frame counts as sampled for this long, which is short against a perf map's idle time.
 _REUSE_NS: Final = 50_000_000
-_MAX_TIME_NS: Final = 1 << 61  # a damaged capture may hold any time
 _CALLER_GUESSED: Final = MissingFrames(Outcome.CALLER_GUESSED)
 _NOT_IN_MAP: Final = MissingFrames(Outcome.NOT_IN_JIT_MAP)
 
@@ -179,7 +178,7 @@ class JitRuntime(Runtime):
         self.rule = None
         if not self.handles(cursor.sites):
             return None
-        cursor.repeatable_until = min(cursor.sample.time, _MAX_TIME_NS) + _REUSE_NS
+        cursor.repeatable_until = min(cursor.sample.time, MAX_TIME_NS) + _REUSE_NS
         if cursor.sites.image.elf is not None:
             return self._dialect.site_in_elf(cursor, self)
         address = cursor.pc if cursor.is_interrupted else cursor.pc - 1
