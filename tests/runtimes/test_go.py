@@ -173,20 +173,34 @@ def test_a_raw_only_recording_sets_the_thread_local_offset(profiler, chains, tmp
     wait_until(has_whole_stacks, interval_s=0.5)
 
 
-def test_unknown_version(profiler, chains, tmp_path):
-    program = tmp_path / "future"
-    program.write_bytes(
-        chains(NEWEST, STRIP, CGO_ENABLED="0")
-        .read_bytes()
-        .replace(f"go{NEWEST}".encode(), b"go1.99")
-    )
+def from_the_future(chains, folder, edit=lambda data: data):
+    program, data = folder / "future", chains(NEWEST, STRIP, CGO_ENABLED="0").read_bytes()
+    program.write_bytes(edit(data.replace(f"go{NEWEST}".encode(), b"go1.99")))
     program.chmod(0o755)
+    return program
+
+
+def test_a_later_version_with_the_same_tables(profiler, chains, tmp_path):
+    assert_chain(profiler.record("--", from_the_future(chains, tmp_path), "plain", MS), "plain")
+
+
+def test_a_later_version_with_other_tables(profiler, chains, tmp_path):
+    """Go's runtime needs its table, so only the section is hidden."""
+    program = from_the_future(
+        chains, tmp_path, lambda data: data.replace(b".gopclntab\0", b".gonexttab\0")
+    )
     recorded = profiler.record("--", program, "plain", MS)
-    assert recorded.stderr.count("and not Go 1.99") == 1
+    assert recorded.stderr.count("does not know the function table of Go 1.99") == 1
     hottest = max(recorded.stacks, key=lambda stack: stack.samples)
     assert len(hottest.user) > 3
     assert hottest.user[0] == "[incomplete: runtime-unsupported]"
     assert all(name.startswith("future+0x") for name in hottest.user[1:])
+
+
+@pytest.mark.full
+def test_a_runtime_that_was_compiled_without_inlining(profiler, chains):
+    program = chains(NEWEST, STRIP, "-gcflags=std=-l", CGO_ENABLED="0")
+    assert_chain(profiler.record("--", program, "plain", MS), "plain")
 
 
 def chains_through(recorded, function):

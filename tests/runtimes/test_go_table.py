@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import struct
 from contextlib import closing
 
 import pytest
@@ -41,12 +42,17 @@ def test_a_damaged_table_gives_a_warning_and_native_frames(go_program, tmp_path)
     with open(damaged, "rb") as file:
         table = ELFFile(file).get_section_by_name(".gopclntab").header
     generator, warnings, methods = random.Random(1), [], set()
-    for size, count in [(72, 1)] * 20 + [(table.sh_size, 30), (table.sh_size, 3000)] * 10:
+    # The first functions are checked when the table is opened, and the last only when used.
+    header, everywhere = range(72), range(table.sh_size)
+    last = everywhere[-table.sh_size // 10 :]
+    for part, count in [(header, 1)] * 20 + [
+        (everywhere, 30),
+        (everywhere, 3000),
+        (last, 3000),
+    ] * 7:
         data = bytearray(whole)
         for _ in range(count):
-            data[table.sh_offset + generator.randrange(size)] = generator.choice(
-                b"\0\1\x7f\x80\xff"
-            )
+            data[table.sh_offset + generator.choice(part)] = generator.choice(b"\0\1\x7f\x80\xff")
         damaged.write_bytes(data)
         assert all(frames_in(damaged, addresses, DebugSearch([], warnings.append)))
         methods |= methods_used(damaged, addresses)
@@ -55,18 +61,52 @@ def test_a_damaged_table_gives_a_warning_and_native_frames(go_program, tmp_path)
     assert not [warning for warning in warnings if "internal error" in warning]
 
 
+def read_edited(program, copy, edit):
+    """`edit` changes the list of words in `runtime.firstmoduledata`."""
+    data, layout = bytearray(program.read_bytes()), struct.Struct("<48Q")
+    with open(program, "rb") as file:
+        elf = ELFFile(file)
+        [symbol] = elf.get_section_by_name(".symtab").get_symbol_by_name("runtime.firstmoduledata")
+        offset = next(elf.address_offsets(symbol["st_value"]))
+    layout.pack_into(data, offset, *edit(list(layout.unpack_from(data, offset)))[:48])
+    copy.write_bytes(data)
+    with closing(Images(FilesByPath(), None, read_runtime_table)) as images:
+        code = functions.GoCode(images.image_for(mapped(0, 1, copy), 1).elf)
+        found = map(code.function_at, addresses := text_addresses(program, 200))
+        return [
+            [(code.name_of(symbol), symbol.is_wrapper) for symbol, _ in function.calls_at(address)]
+            for function, address in zip(found, addresses, strict=True)
+            if function
+        ]
+
+
+def test_the_fields_of_moduledata_are_found_wherever_they_are(go_program, tmp_path):
+    def insert_fields(words):
+        return [*words[:5], 7, *words[5:30], words[0], words[22], *words[30:]]
+
+    expected = read_edited(go_program, tmp_path / "same", list)
+    assert sum(len(calls) > 1 for calls in expected) > 10
+    assert read_edited(go_program, tmp_path / "moved", insert_fields) == expected
+
+
+@pytest.mark.parametrize(("first", "message"), [(20, "where its code"), (30, "inlined calls")])
+def test_a_missing_field_of_moduledata_gives_a_reason(go_program, tmp_path, first, message):
+    with pytest.raises(BadFileError, match=message):
+        read_edited(go_program, tmp_path / "cut", lambda words: words[:first] + words[:1] * 48)
+
+
 def test_long_entries_share_one_limit(go_program, tmp_path):
     """An entry just over 32 KiB is read with 256 KiB, which counts against a limit of 256 MiB."""
-    length = 32 << 10
+    length, offset = 32 << 10, 64 << 10  # past the entries that are checked on opening
     path = shutil.copy(go_program, tmp_path)
     with closing(Images(FilesByPath(), None, read_runtime_table)) as images:
         values = functions.GoCode(images.image_for(mapped(0, 1, path), 1).elf).table.values
     with open(path, "r+b") as file:
-        file.seek(next(ELFFile(file).address_offsets(values + 1)))
+        file.seek(next(ELFFile(file).address_offsets(values + offset)))
         file.write(b"\x82\x80\x80\x80\0" * 2 * (length // 10 + 1) + b"\0")
     with closing(Images(FilesByPath(), None, read_runtime_table)) as images:
         code = functions.GoCode(images.image_for(mapped(0, 1, path), 1).elf)
         for _ in range((256 << 20) // (8 * length)):
-            code.pc_values(1, 0, length)
+            code.pc_values(offset, 0, length)
         with pytest.raises(BadFileError, match="take too long"):
-            code.pc_values(1, 0, length)
+            code.pc_values(offset, 0, length)

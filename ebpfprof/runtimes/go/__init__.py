@@ -1,4 +1,4 @@
-"""Go 1.18 to 1.26. Start with `runtime`.
+"""Go 1.18 and later. Start with `runtime`.
 
 `pclntab` and `functions` read the function table of a file, and `unwind` makes rules from it.
 `runtime` follows the switches between a goroutine's stack and the system stack, with the facts

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from struct import Struct, calcsize, unpack
+from struct import Struct, unpack_from
 from typing import NamedTuple
 
 from ebpfprof.binary.elf import SHT_RELA, BadFileError, Elf, Section
@@ -20,14 +20,12 @@ _MAX_FUNCTIONS = 1 << 21
 _MAX_PART_BYTES = 128 << 20
 _MAX_NAME_BYTES = 1 << 16
 
-# Word indexes in `runtime.firstmoduledata`, which starts with the addresses of the table and of
-# its names.
-_CODE_END = 21
-_TEXT = 22
-_FUNCTION_DATA_1_18 = 38
-_FUNCTION_DATA_1_20 = 40
+# `runtime.firstmoduledata` starts with the addresses of the table and of its names. Its other
+# fields move between releases, and are recognised by their values.
+_MODULE_WORDS = 64
 _MODULE_SECTIONS = (".go.module", ".noptrdata", ".data")  # the first exists from Go 1.26
 _RELOCATION = Struct("<Q8xQ")  # r_offset and r_addend
+_ADDEND = 16
 _CHUNK_BYTES = 256 << 10
 _MAX_SEARCHED_BYTES = 512 << 20
 
@@ -37,7 +35,7 @@ class ModuleData(NamedTuple):
 
     text: int  # the base of the table's code addresses
     code_end: int
-    function_data: int  # the symbol go:func.*, the base of the trees of inlined calls
+    later_words: list[int]  # one is go:func.*, the base of the trees of inlined calls
 
 
 class GoTable:
@@ -58,19 +56,21 @@ class GoTable:
         self._index: int = address + index
         self.count: int = min(count, _MAX_FUNCTIONS)
         rows = self._read(self._index, ROW_BYTES * (self.count + 1))  # the last has only the end
+        self._first_offset = int.from_bytes(rows[:4], "little")
         self.index = FunctionIndex(rows, text or self.module.text, self._index)
         self.end = self.index.start(self.count)
 
     @cached_property
     def module(self) -> ModuleData:
         """Found by searching for its first fields, because the file may have no symbols."""
-        function_data = _FUNCTION_DATA_1_20 if self.has_start_lines else _FUNCTION_DATA_1_18
-        elf, fields = self._elf, (_TEXT, _CODE_END, function_data)
-        words = _module_from_data(elf, self._address, self.names, fields)
-        words = words or _module_from_relocations(elf, self._address, fields)
-        if not words or not all(words):
-            raise BadFileError("Go's function table does not say where its code starts")
-        return ModuleData(*words)
+        elf = self._elf
+        words = _module_from_data(elf, self._address, self.names)
+        words = words or _module_from_relocations(elf, self._address)
+        for at in range(len(words) - 3):
+            first, code_end, text, text_end = words[at : at + 4]  # minpc, maxpc, text and etext
+            if 0 < text == first - self._first_offset < code_end <= text_end:
+                return ModuleData(text, code_end, words[at + 4 :])
+        raise BadFileError("Go's function table does not say where its code starts")
 
     @cached_property
     def starts(self) -> frozenset[int]:
@@ -115,33 +115,29 @@ def go_table(elf: Elf) -> GoTable | None:
     return None
 
 
-def _module_from_data(elf: Elf, table: int, names: int, fields: tuple[int, ...]) -> list[int]:
-    layout = f"<{max(fields) + 1}{'Q' if elf.word_size == 8 else 'I'}"
+def _module_from_data(elf: Elf, table: int, names: int) -> list[int]:
     head = _word(table, elf.word_size) + _word(names, elf.word_size)
     for section in filter(None, map(elf.section, _MODULE_SECTIONS)):
         for offset in _search(elf, section, [head]):
-            data = elf.read(section.offset + offset, calcsize(layout))
-            if len(data) == calcsize(layout):
-                return [unpack(layout, data)[index] for index in fields]
+            data = elf.read(section.offset + offset, _MODULE_WORDS * elf.word_size)
+            layout = f"<{len(data) // elf.word_size}{'Q' if elf.word_size == 8 else 'I'}"
+            return list(unpack_from(layout, data))
     return []
 
 
-def _module_from_relocations(elf: Elf, table: int, fields: tuple[int, ...]) -> list[int]:
-    """Some linkers leave zeros in the data, and the addresses only in the relocations."""
+def _module_from_relocations(elf: Elf, table: int) -> list[int]:
+    """Some linkers leave zeros in the data, and the addresses only in the sorted relocations."""
     sections = [s for s in elf.sections if s.kind == SHT_RELA and elf.word_size == 8]
-    section = max(sections, key=lambda section: section.size, default=None)
-    if section and (module := _relocation(elf, section, table, by_addend=True)[0]):
-        return [_relocation(elf, section, module + 8 * n, by_addend=False)[1] for n in fields]
+    section, size = max(sections, key=lambda section: section.size, default=None), _RELOCATION.size
+    if section is None:
+        return []
+    for offset in _search(elf, section, [_word(table, 8)]):
+        rows = elf.read(section.offset + offset - _ADDEND, _MODULE_WORDS * size)
+        if offset % size == _ADDEND and len(rows) >= size:
+            addends = dict(_RELOCATION.iter_unpack(rows[: len(rows) - len(rows) % size]))
+            module = next(iter(addends))
+            return [addends.get(module + 8 * index, 0) for index in range(_MODULE_WORDS)]
     return []
-
-
-def _relocation(elf: Elf, section: Section, address: int, by_addend: bool) -> tuple[int, ...]:
-    field = 16 if by_addend else 0
-    for offset in _search(elf, section, [_word(address, 8)]):
-        row = elf.read(section.offset + offset - field, _RELOCATION.size)
-        if offset % _RELOCATION.size == field and len(row) == _RELOCATION.size:
-            return _RELOCATION.unpack(row)
-    return 0, 0
 
 
 def _search(elf: Elf, section: Section, needles: list[bytes]) -> Iterator[int]:
