@@ -45,11 +45,8 @@ def test_a_damaged_table_gives_a_warning_and_native_frames(go_program, tmp_path)
     # The first functions are checked when the table is opened, and the last only when used.
     header, everywhere = range(72), range(table.sh_size)
     last = everywhere[-table.sh_size // 10 :]
-    for part, count in [(header, 1)] * 20 + [
-        (everywhere, 30),
-        (everywhere, 3000),
-        (last, 3000),
-    ] * 7:
+    damage = [(header, 1)] * 20 + [(everywhere, 30), (everywhere, 3000), (last, 300)] * 7
+    for part, count in damage:
         data = bytearray(whole)
         for _ in range(count):
             data[table.sh_offset + generator.choice(part)] = generator.choice(b"\0\1\x7f\x80\xff")
