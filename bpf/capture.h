@@ -8,9 +8,9 @@ INLINE struct slot *slot_at(u32 number);
 #include "new_processes.h"
 #include "user_stack.h"
 
-#define LARGEST_RECORD (settings.stack_limit + MAX_FRAMING + PYTHON_BYTES)
+#define LARGEST_RECORD (settings.stack_limit + MAX_FRAMING + LIST_BYTES)
 
-#include "cpython.h"
+#include "runtimes.h"
 
 MAP(samples);
 MAP(counts);
@@ -73,8 +73,8 @@ INLINE int capture(void *ctx, const struct state *state, u32 slot_number, u32 pi
 	/* Checking first avoids a copy that would be discarded, and leaves room for probe events. */
 	if (unread_bytes() + largest <= settings.ring_bytes) {
 		fill_slot(ctx, state, slot, slot_number, pid, weight);
-		if (sizeof(kernel_word) == 8 && slot->sample.arch)
-			capture_python(slot, slot_number);
+		if (slot->sample.arch)
+			capture_runtimes(slot_number);
 
 		u64 size = *(volatile u64 *)&slot->used;
 

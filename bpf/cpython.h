@@ -1,19 +1,32 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Lists a thread's Python frames in a section of its sample. They are not on the machine stack, and
- * are gone by the time that user space reads the sample.
+ * Lists CPython's frames. ebpfprof/runtimes/cpython/remote.py does the same for blocked threads.
  *
- * A code object can be freed by then too, as each module's is after its import, and another can
- * take its address. So each frame carries a hash of its code object, and the first sample with a
- * new hash carries copies of the objects that name the code.
- *
- * ebpfprof/runtimes/cpython/remote.py does the same for blocked threads.
+ * The details are the address of the thread's cframe, and that of its GIL, plus 1 if it holds it.
  */
 #pragma once
 
-MAP(interpreters);
-MAP(thread_states);
-MAP(sent_hashes);
+/* The fields are offsets, and the sizes of objects' fixed parts. */
+struct python_layout {
+	u64 runtime; /* the link address of _PyRuntime */
+	u32 first_interpreter, interpreter_next, interpreter_threads;
+	u32 gil; /* of the GIL in _PyRuntime, or of the pointer to it in an interpreter */
+	u32 has_own_gil, gil_holder, gil_locked;
+	u32 thread_next, thread_interpreter, thread_id, thread_frame;
+	u32 thread_base_frame; /* if such a frame ends the chain */
+	u32 has_cframe, cframe_frame;
+	u32 frame_bytes, frame_previous, frame_code, frame_instruction, frame_owner;
+	u32 code_bytes, code_name, code_full_name, code_file, code_lines, code_first_line;
+	u32 string_bytes, string_length, string_hash;
+	u32 string_kind_bit; /* of the word after the hash */
+	u32 non_ascii_bytes; /* further fields before the text */
+	u32 bytes_bytes, bytes_length;
+};
+
+struct python_walk {
+	u64 has_started, is_searching, is_quick, searches_left;
+	u64 next_interpreter, state, frame, base_frame;
+};
 
 /* pthread_self() is the thread pointer, or the start of what glibc and musl keep just below it. */
 #define THREAD_DATA_BYTES 4096
@@ -22,76 +35,52 @@ MAP(sent_hashes);
 /* A thread that runs no Python gets a full search only at this interval. New states come first. */
 #define SEARCH_PAUSE_NS 100000000
 #define QUICK_SEARCH_STATES 16
+#define MAX_SEARCHED_STATES 4096
 
-#define HASH_FACTOR 0x9e3779b97f4a7c15ULL
-#define MAX_OBJECT_BYTES (16 << 10) /* user space reads larger ones itself */
 #define STRING_IS_ASCII 16
 #define HASHED_PATH_WORDS 8
 #define PATH_HASH_BITS 20
-
-INLINE u64 read_user_word(u64 address)
-{
-	u64 value;
-
-	read_user(&value, sizeof(value), address);
-	return value;
-}
-
-/* Where the next `size` bytes go, if there is room. */
-INLINE void *slot_end(struct slot *slot, u64 size)
-{
-	u64 used = *(volatile u64 *)&slot->used & ~7ULL;
-
-	if (used > LARGEST_RECORD - size)
-		return 0;
-	PIN(used);
-	return (void *)&slot->sample + used;
-}
-
-/* One read for all of an object's fields. */
-INLINE int read_head(struct python_walk *walk, u64 address, u8 size)
-{
-	return !read_user(walk->head, size, address);
-}
-
-/* A narrower field is in the low bits. */
-INLINE u64 head_word(const struct python_walk *walk, u16 offset)
-{
-	return walk->head[offset / 8 % 32] >> offset % 8 * 8;
-}
-
-INLINE u64 *sent_hash_entry(u64 hash)
-{
-	u32 index = hash % SENT_HASHES;
-
-	return map_lookup(MAP_REF(sent_hashes), &index);
-}
 
 struct string_layout {
 	u64 length;
 	u64 text_offset, text_bytes;
 };
 
-/* Without a branch: the verifier would follow both, for each string of each frame. */
-INLINE struct string_layout read_string_layout(const struct interpreter *python, u64 address)
+INLINE const struct python_layout *python_layout(const struct walk *walk)
 {
-	struct { u64 length, hash, state; } fields;
+	return (const void *)walk->file.layout;
+}
 
-	read_user(&fields, sizeof(fields), address + python->string_length);
+INLINE u64 head_pointer(const struct walk *walk, u16 offset)
+{
+	return as_pointer(walk, head_word(walk, offset));
+}
 
-	u64 state = fields.state >> python->string_kind_bit % 64;
+/* Without a branch: the verifier would follow both, for each string of each frame. */
+INLINE struct string_layout read_string_layout(const struct walk *walk, u64 address)
+{
+	const struct python_layout *python = python_layout(walk);
+	u64 fields[3];
+
+	read_user(fields, sizeof(fields), address + python->string_length);
+
+	u64 is_wide = walk->word_bytes / 8 % 2, length = as_pointer(walk, fields[0]);
+
+	PIN(is_wide);
+
+	u64 state = (fields[1] + is_wide * (fields[2] - fields[1])) >> python->string_kind_bit % 64;
 	u64 is_not_ascii = ~state / STRING_IS_ASCII % 2;
 
 	PIN(is_not_ascii);
 	return (struct string_layout){
-		.length = fields.length,
+		.length = length,
 		.text_offset = python->string_bytes + is_not_ascii * python->non_ascii_bytes,
-		.text_bytes = fields.length * (state & 7),
+		.text_bytes = length * (state & 7),
 	};
 }
 
 /* Paths differ at their ends. This overwrites `head`, and has no branch either. */
-INLINE u64 hash_end_of_path(struct python_walk *walk, u64 text, u64 size)
+INLINE u64 hash_end_of_path(struct walk *walk, u64 text, u64 size)
 {
 	u64 surplus = size - 8 * HASHED_PATH_WORDS, is_long = ~surplus >> 63, hash = 0;
 
@@ -102,213 +91,143 @@ INLINE u64 hash_end_of_path(struct python_walk *walk, u64 text, u64 size)
 #pragma unroll
 	for (u32 n = 0; n < HASHED_PATH_WORDS; n++)
 		walk->head[n] = 0;
-	read_user(walk->head, size % sizeof(walk->head), text + surplus);
+	read_user(walk->head, size % 256, text + surplus);
 #pragma unroll
 	for (u32 n = 0; n < HASHED_PATH_WORDS; n++)
-		hash = ((hash ^ hash >> 32) + walk->head[n]) * HASH_FACTOR;
+		hash = mix(hash ^ hash >> 32, walk->head[n]);
 	return hash >> (64 - PATH_HASH_BITS);
 }
 
 /*
- * A hash of 60 bits. Names are interned, so their own hash is set. The path's text goes only into
- * the low bits, since raw captures hold the reads from which user space checks the others.
+ * Names are interned, so their own hash is set. The path's text goes only into the low bits, since
+ * raw captures hold the reads from which user space checks the others.
  */
-INLINE u64 hash_code_object(struct python_walk *walk, u64 code)
+INLINE u64 hash_code_object(struct walk *walk, u64 code)
 {
-	const struct interpreter *python = &walk->interpreter;
+	const struct python_layout *python = python_layout(walk);
 
 	read_head(walk, code, python->code_bytes);
 
-	u64 file = head_word(walk, python->code_file);
-	struct string_layout path = read_string_layout(python, file);
-	u64 hash = (python->salt + code) * HASH_FACTOR;
+	u64 file = head_pointer(walk, python->code_file);
+	struct string_layout path = read_string_layout(walk, file);
+	u64 hash = mix(mix(walk->salt, code), file);
 
-	hash = (hash + file) * HASH_FACTOR;
-	hash = (hash + read_user_word(file + python->string_bytes + path.length - 8)) * HASH_FACTOR;
-	hash = (hash + read_user_word(head_word(walk, python->code_name) + python->string_hash)) * HASH_FACTOR;
-	hash = (hash + head_word(walk, python->code_full_name)) * HASH_FACTOR;
-	hash = (hash + head_word(walk, python->code_lines)) * HASH_FACTOR;
-	hash = (hash + (u32)head_word(walk, python->code_first_line)) * HASH_FACTOR >> 4;
-	hash ^= hash_end_of_path(walk, file + path.text_offset, path.text_bytes);
-
-	u64 *sent = sent_hash_entry(hash);
-
-	walk->has_new_code |= sent ? *sent ^ hash : 0;
-	return hash;
+	hash = mix(hash, read_user_word(file + python->string_bytes + path.length - 8));
+	hash = mix(hash, read_pointer(walk, head_pointer(walk, python->code_name) + python->string_hash));
+	hash = mix(hash, head_pointer(walk, python->code_full_name));
+	hash = mix(hash, head_pointer(walk, python->code_lines));
+	hash = mix(hash, (u32)head_word(walk, python->code_first_line)) >> 4;
+	return hash ^ hash_end_of_path(walk, file + path.text_offset, path.text_bytes);
 }
 
-INLINE void copy_object(struct slot *slot, u64 address, u64 size)
+INLINE void copy_python_string(struct slot *slot, struct walk *walk, u64 address)
 {
-	u64 room = sizeof(struct section) + MAX_OBJECT_BYTES;
-
-	/* In a raw capture, a low address is a tag. */
-	if (address >= PAGE_BYTES)
-		copy_section(slot, SECTION_MEMORY, address, (size + 7) & ~7ULL, MAX_OBJECT_BYTES,
-			     LARGEST_RECORD - room);
-}
-
-INLINE void copy_string(struct slot *slot, const struct interpreter *python, u64 address)
-{
-	struct string_layout string = read_string_layout(python, address);
+	struct string_layout string = read_string_layout(walk, address);
 
 	copy_object(slot, address, string.text_offset + string.text_bytes);
 }
 
-STEP(copy_code_object)
+INLINE void cpython_copy_code(struct slot *slot, struct walk *walk, const struct listed_frame *frame)
 {
-	struct slot *slot = slot_at(number);
+	const struct python_layout *python = python_layout(walk);
 
-	if (!slot)
-		return 0;
-
-	struct python_walk *walk = &slot->python;
-	const struct interpreter *python = &walk->interpreter;
-	u64 position = *(volatile u64 *)&walk->next_listed & ~7ULL;
-
-	if (position >= walk->end_of_list || position > LARGEST_RECORD - sizeof(struct python_frame))
-		return 0;
-	if (slot->used > LARGEST_RECORD - 2 * MAX_OBJECT_BYTES) /* the next sample copies the rest */
-		return 0;
-	PIN(position);
-
-	const struct python_frame *frame = (void *)&slot->sample + position;
-	u64 *sent = sent_hash_entry(frame->hash);
-
-	walk->next_listed += sizeof(*frame);
-	if (!frame->code || !sent || *sent == frame->hash)
-		return 1;
-	*sent = frame->hash;
 	read_head(walk, frame->code, python->code_bytes);
-
-	u64 name = head_word(walk, python->code_full_name);
-	u64 file = head_word(walk, python->code_file);
-	u64 lines = head_word(walk, python->code_lines);
-
 	copy_object(slot, frame->code, python->code_bytes);
-	copy_string(slot, python, name);
-	copy_string(slot, python, file);
-	copy_object(slot, lines, python->bytes_bytes + read_user_word(lines + python->bytes_length));
-	return 1;
+	copy_python_string(slot, walk, head_pointer(walk, python->code_full_name));
+	copy_python_string(slot, walk, head_pointer(walk, python->code_file));
+
+	u64 lines = head_pointer(walk, python->code_lines);
+
+	copy_object(slot, lines, python->bytes_bytes + read_pointer(walk, lines + python->bytes_length));
 }
 
-/* Returns whether the state is the current thread's and has a Python frame. */
-INLINE int try_thread_state(struct python_walk *walk, u64 state)
+/* Returns whether own->state is the current thread's and has a Python frame. */
+INLINE int try_thread_state(struct walk *walk, struct python_walk *own)
 {
-	const struct interpreter *python = &walk->interpreter;
+	const struct python_layout *python = python_layout(walk);
 
-	if (walk->thread_pointer - read_user_word(state + python->thread_id) >= THREAD_DATA_BYTES)
+	if (walk->thread_pointer - read_pointer(walk, own->state + python->thread_id) >= THREAD_DATA_BYTES)
 		return 0;
-	walk->frame = read_user_word(state + python->thread_frame);
+	own->frame = read_pointer(walk, own->state + python->thread_frame);
 	if (python->has_cframe) {
-		walk->cframe = walk->frame;
-		walk->frame = read_user_word(walk->cframe + python->cframe_frame);
+		walk->details[0] = own->frame;
+		own->frame = read_pointer(walk, own->frame + python->cframe_frame);
 	}
-	return walk->frame != 0;
+	if (python->thread_base_frame)
+		own->base_frame = read_pointer(walk, own->state + python->thread_base_frame);
+	if (own->frame == own->base_frame)
+		own->frame = 0;
+	return own->frame != 0;
 }
 
-STEP(search_thread_states)
+INLINE void note_gil(struct walk *walk, u64 state)
 {
-	struct slot *slot = slot_at(number);
+	const struct python_layout *python = python_layout(walk);
+	u64 gil = walk->bias + python->runtime + python->gil;
 
-	if (!slot)
-		return 0;
-
-	struct python_walk *walk = &slot->python;
-	const struct interpreter *python = &walk->interpreter;
-
-	if (walk->state) {
-		if (try_thread_state(walk, walk->state))
-			return 0;
-		walk->state = read_user_word(walk->state + python->thread_next);
-	} else if (walk->next_interpreter) {
-		walk->state = read_user_word(walk->next_interpreter + python->interpreter_threads);
-		walk->next_interpreter = read_user_word(walk->next_interpreter + python->interpreter_next);
-	} else {
-		return 0;
-	}
-	return --walk->steps_left != 0;
+	if (python->has_own_gil)
+		gil = read_pointer(walk, read_pointer(walk, state + python->thread_interpreter) + python->gil);
+	read_head(walk, gil, python->gil_locked + 4);
+	walk->details[1] = gil + (head_pointer(walk, python->gil_holder) == state &&
+				  (u32)head_word(walk, python->gil_locked) == 1);
 }
 
-INLINE void find_top_frame(struct slot *slot, u32 number)
+/* Tries one thread state: first the one that this thread had last, and then each in turn. */
+INLINE enum step find_thread_state(struct slot *slot, struct walk *walk, struct python_walk *own)
 {
-	struct python_walk *walk = &slot->python;
-	struct known_thread *known = map_lookup(MAP_REF(thread_states), &slot->sample.tid);
+	const struct python_layout *python = python_layout(walk);
+	u64 now = slot->sample.time;
 
-	walk->frame = walk->cframe = walk->state = 0;
-	if (known && try_thread_state(walk, known->state))
-		return;
+	if (!own->is_searching) {
+		const struct known_thread *known = map_lookup(MAP_REF(thread_states), &slot->sample.tid);
 
-	int is_quick = known && slot->sample.time < known->next_search;
+		own->state = known ? known->state : 0;
+		own->is_quick = known && now < known->next_search;
+	}
+	own->has_started = try_thread_state(walk, own);
+	if (FRESH(own->has_started)) {
+		note_gil(walk, own->state);
+	} else if (!own->is_searching) {
+		own->is_searching = 1;
+		own->searches_left = own->is_quick ? QUICK_SEARCH_STATES : MAX_SEARCHED_STATES;
+		own->next_interpreter = read_pointer(walk, walk->bias + python->runtime + python->first_interpreter);
+		own->state = 0;
+		return STEP_AGAIN;
+	} else if (own->searches_left-- && own->state | own->next_interpreter) {
+		if (own->state) {
+			own->state = read_pointer(walk, own->state + python->thread_next);
+		} else {
+			own->state = read_pointer(walk, own->next_interpreter + python->interpreter_threads);
+			own->next_interpreter = read_pointer(walk, own->next_interpreter + python->interpreter_next);
+		}
+		return STEP_AGAIN;
+	}
 
-	walk->steps_left = is_quick ? QUICK_SEARCH_STATES : -1;
-	walk->next_interpreter = read_user_word(walk->interpreter.first_interpreter);
-	REPEAT(search_thread_states, number);
+	struct known_thread found = {own->state, own->frame ? 0 : now + SEARCH_PAUSE_NS};
 
-	struct known_thread found = {walk->state, walk->frame ? 0 : slot->sample.time + SEARCH_PAUSE_NS};
-
-	if (walk->frame || !is_quick)
+	if (own->is_searching && (own->frame || !own->is_quick))
 		map_update(MAP_REF(thread_states), &slot->sample.tid, &found, 0);
+	return own->frame ? STEP_AGAIN : STEP_DONE;
 }
 
-STEP(list_python_frame)
+INLINE enum step cpython_step(struct slot *slot, struct walk *walk)
 {
-	struct slot *slot = slot_at(number);
+	const struct python_layout *python = python_layout(walk);
+	struct python_walk *own = (void *)walk->own;
+	u64 frame = own->frame;
 
-	if (!slot)
-		return 0;
-
-	struct python_walk *walk = &slot->python;
-	const struct interpreter *python = &walk->interpreter;
-	struct python_frame *frame = slot_end(slot, sizeof(*frame));
-
-	if (!frame || !walk->frame || !walk->steps_left || !read_head(walk, walk->frame, python->frame_bytes))
-		return 0;
-	frame->address = walk->frame;
-	frame->code = head_word(walk, python->frame_code) & ~7ULL; /* 3.14 tags it */
-	frame->instruction = head_word(walk, python->frame_instruction);
-	walk->frame = head_word(walk, python->frame_previous);
+	if (!own->has_started)
+		return find_thread_state(slot, walk, own);
+	if (!frame || frame == own->base_frame)
+		return STEP_DONE;
+	if (!read_head(walk, frame, python->frame_bytes))
+		return STEP_FAILED;
+	own->frame = head_pointer(walk, python->frame_previous);
 	if (python->frame_owner && (u8)head_word(walk, python->frame_owner) >= FRAME_OWNED_BY_C)
-		frame->code = frame->hash = 0;
-	else
-		frame->hash = hash_code_object(walk, frame->code);
-	slot->used += sizeof(*frame);
-	walk->steps_left--;
-	return 1;
-}
+		return list_entry_frame(walk, frame);
 
-INLINE void capture_python(struct slot *slot, u32 number)
-{
-	const struct interpreter *python = map_lookup(MAP_REF(interpreters), &slot->sample.pid);
-	struct python_walk *walk = &slot->python;
-	struct python_frames *frames = slot_end(slot, sizeof(*frames));
+	u64 code = head_pointer(walk, python->frame_code) & ~3ULL; /* 3.14 tags it */
+	u64 instruction = head_pointer(walk, python->frame_instruction);
 
-	if (!python || !frames)
-		return;
-	walk->interpreter = *python;
-	find_top_frame(slot, number);
-
-	slot->used += sizeof(*frames);
-	walk->next_listed = slot->used;
-	walk->steps_left = MAX_PYTHON_FRAMES;
-	walk->has_new_code = 0;
-	REPEAT(list_python_frame, number);
-	walk->end_of_list = slot->used;
-
-	frames->section.tag = SECTION_PYTHON_FRAMES;
-	frames->section.size = sizeof(*frames) - sizeof(frames->section) + slot->used - walk->next_listed;
-	frames->cframe = walk->cframe;
-	frames->first_unlisted = walk->frame;
-	if (walk->has_new_code)
-		REPEAT(copy_code_object, number);
-}
-
-/* A child runs its parent's interpreter from its first instruction. A parent of 0 removes it. */
-INLINE void inherit_interpreter(u32 parent, u32 child)
-{
-	const struct interpreter *python = map_lookup(MAP_REF(interpreters), &parent);
-
-	if (python)
-		map_update(MAP_REF(interpreters), &child, python, 0);
-	else if (map_lookup(MAP_REF(interpreters), &child))
-		map_delete(MAP_REF(interpreters), &child);
+	return list_frame(walk, frame, code, instruction, hash_code_object(walk, code));
 }

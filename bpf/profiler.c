@@ -82,7 +82,7 @@ int on_fork(struct tracepoint_context *ctx)
 
 	follow_fork(parent, child);
 	if (child != parent)
-		inherit_interpreter(parent, child);
+		inherit_runtimes(parent, child);
 	return 0;
 }
 
@@ -97,7 +97,7 @@ int on_exec(struct tracepoint_context *ctx)
 	u32 pid = process_id(state, ctx->args[0]);
 
 	follow_exec(pid);
-	inherit_interpreter(0, pid);
+	inherit_runtimes(0, pid);
 	if (is_target(pid))
 		report_exec(pid, ctx->args[0]);
 	return 0;

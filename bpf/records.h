@@ -6,6 +6,10 @@
 #define MAX_KERNEL_FRAMES 127
 #define PAGE_BYTES 4096
 
+/* The ELF machines of 32-bit code. */
+#define EM_386 3
+#define EM_ARM 40
+
 /*
  * One record in the ring:
  *
@@ -39,9 +43,16 @@ struct section {
 
 /* Raw captures store the tags below 256, so these never change. A runtime takes the next free one. */
 #define SECTION_HIDDEN_RETURNS 0
-#define SECTION_PYTHON_FRAMES 1
+#define SECTION_PYTHON_FRAMES 1 /* only in raw captures; it has no salt */
 #define SECTION_THREAD_POINTER 2 /* of a blocked thread; only Python makes it */
 #define SECTION_GOROUTINE 3
+#define SECTION_CPYTHON_FRAMES 4
+#define SECTION_V8_FRAMES 5
+#define SECTION_RUBY_FRAMES 6
+#define SECTION_PHP_FRAMES 7
+#define SECTION_PERL_FRAMES 8
+#define SECTION_LUAJIT_FRAMES 9
+#define SECTION_BEAM_FRAMES 10
 #define SECTION_STACK 256 /* a readable run of the user stack */
 #define SECTION_MEMORY 257 /* an object that the runtime's section before it refers to */
 
@@ -182,7 +193,7 @@ struct state {
 	u8 peeked[512];
 };
 
-#include "cpython_records.h"
+#include "listing_records.h"
 
 /* Each CPU builds its records in a slot of stack_limit + SLOT_OVERHEAD bytes. */
 struct slot {
@@ -190,12 +201,12 @@ struct slot {
 	u64 used;
 	u64 next_page; /* of a stack that is copied page by page */
 	u64 plan[62]; /* room for a struct plan, which BPF's own stack lacks */
-	struct python_walk python;
+	struct walk walk;
 	struct sample sample;
 };
 
 #define MAX_STACK_LIMIT (2 << 20)
-#define SLOT_OVERHEAD (5 * PAGE_BYTES + PYTHON_BYTES)
+#define SLOT_OVERHEAD (6 * PAGE_BYTES + LIST_BYTES)
 
 struct settings {
 	u32 stack_limit;
@@ -220,6 +231,7 @@ struct settings {
 	u32 task_iowait_bit; /* in bits, or 0 */
 	u32 mm_end_code;
 	u32 mm_start_stack;
+	u32 mm_auxv;
 	u32 mm_exe_file; /* or 0 */
 	u32 file_inode;
 	u32 pid_level;

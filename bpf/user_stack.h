@@ -25,7 +25,7 @@ MAP(large_frames);
 	 (MAX_STACK_LIMIT / PAGE_BYTES + MAX_FIRST_PAGES + SYSTEM_STACK_PAGES + 4) *     \
 		 sizeof(struct section))
 
-_Static_assert(sizeof(struct slot) + MAX_FRAMING + PAGE_BYTES + PYTHON_BYTES <= SLOT_OVERHEAD, "slot too small");
+_Static_assert(sizeof(struct slot) + MAX_FRAMING + PAGE_BYTES + LIST_BYTES <= SLOT_OVERHEAD, "slot too small");
 
 /* The two bounds always hold. They prove to the verifier that the section fits the slot. */
 INLINE int copy_section(struct slot *slot, u32 tag, u64 address, u64 size, u64 max_size, u64 max_used)
@@ -215,7 +215,7 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u32 numbe
 
 	struct second_stack *second = &plan->second;
 	u64 thread_top = thread_data(task, saved);
-	slot->python.thread_pointer = thread_top;
+	slot->walk.thread_pointer = thread_top;
 	u64 alternate_top = alternate_stack_top(task, sp);
 	u64 start = (sp - BYTES_BELOW_SP) & ~7ULL;
 

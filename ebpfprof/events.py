@@ -19,9 +19,16 @@ UPROBES_PAGE: Final = "[uprobes]"  # where the kernel runs probed instructions a
 
 # The tags of a sample's sections, as in bpf/records.h.
 SECTION_HIDDEN_RETURNS: Final = 0  # pairs of SP at a function's entry and its true return address
-SECTION_PYTHON_FRAMES: Final = 1
+SECTION_PYTHON_FRAMES: Final = 1  # only in raw captures; it has no salt
 SECTION_THREAD_POINTER: Final = 2  # of a blocked thread, which was sampled from outside
 SECTION_GOROUTINE: Final = 3
+SECTION_CPYTHON_FRAMES: Final = 4
+SECTION_V8_FRAMES: Final = 5
+SECTION_RUBY_FRAMES: Final = 6
+SECTION_PHP_FRAMES: Final = 7
+SECTION_PERL_FRAMES: Final = 8
+SECTION_LUAJIT_FRAMES: Final = 9
+SECTION_BEAM_FRAMES: Final = 10
 SECTION_STACK: Final = 256
 SECTION_MEMORY: Final = 257  # an object that the runtime's section before it refers to
 
@@ -222,6 +229,9 @@ class CaptureControl(Protocol):
 
     def update_map(self, name: str, key: bytes, value: bytes) -> None:
         """Writes an entry of a BPF map that a runtime's header reads."""
+
+    def read_map(self, name: str, key: bytes, size: int) -> bytes:
+        """The entry's value, or nothing."""
 
 
 # Reading 8 bytes of this pid gives the time, so that a raw capture saves it like any other read.

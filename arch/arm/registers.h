@@ -4,7 +4,6 @@
 
 typedef u32 kernel_word;
 
-#define EM_ARM 40
 #define PERF_CONTEXT_PERIOD 72
 
 /* The start of the kernel's struct pt_regs: r0 to r15, and cpsr. */

@@ -4,7 +4,6 @@
 
 typedef u64 kernel_word;
 
-#define EM_ARM 40
 #define EM_AARCH64 183
 #define PERF_CONTEXT_PERIOD 272
 #define PSTATE_32_BIT 0x10

@@ -4,7 +4,6 @@
 
 typedef u32 kernel_word;
 
-#define EM_386 3
 #define PERF_CONTEXT_PERIOD 68
 
 /* The kernel's struct pt_regs. */

@@ -4,7 +4,6 @@
 
 typedef u64 kernel_word;
 
-#define EM_386 3
 #define EM_X86_64 62
 #define PERF_CONTEXT_PERIOD 168
 #define USER32_CS 0x23

@@ -34,6 +34,7 @@ MULTI_UPROBE = 48  # an attach type
 
 # Commands.
 _MAP_CREATE = 0
+_MAP_LOOKUP_ELEM = 1
 _MAP_UPDATE_ELEM = 2
 _MAP_DELETE_ELEM = 3
 _MAP_GET_NEXT_KEY = 4
@@ -77,6 +78,15 @@ def update_element(fd: int, key: bytes, value: bytes) -> None:
     key_memory, value_memory = buffer(key), buffer(value)
     key_address = addressof(key_memory) if key else 0  # a stack has no keys
     _bpf(_MAP_UPDATE_ELEM, pack("=I4xQQ", fd, key_address, addressof(value_memory)))
+
+
+def lookup_element(fd: int, key: bytes, value_size: int) -> bytes:
+    """Nothing if the key is missing."""
+    key_memory, value = buffer(key), buffer(bytes(value_size))
+    with suppress(FileNotFoundError):
+        _bpf(_MAP_LOOKUP_ELEM, pack("=I4xQQ", fd, addressof(key_memory), addressof(value)))
+        return value.raw[:value_size]
+    return b""
 
 
 def delete_element(fd: int, key: bytes) -> None:

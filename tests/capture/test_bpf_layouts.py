@@ -6,8 +6,7 @@ from ebpfprof.capture.bpf import kernel_layout, maps, pid_filter, programs
 from ebpfprof.capture.bpf.kernel_layout import KernelLayout
 from ebpfprof.capture.bpf.loaders import OWN_SETTINGS, BpfSettings
 from ebpfprof.pipeline import copy_hints
-from ebpfprof.runtimes.cpython import remote
-from ebpfprof.runtimes.cpython.builds import Offsets
+from ebpfprof.runtimes.listing import lister, lists
 
 from support.tools import REPOSITORY, run
 
@@ -46,12 +45,16 @@ def test_python_agrees_with_records_h():
         "SAMPLE_HINTED": records.SAMPLE_HINTED,
         "SLOT_OVERHEAD": programs.SLOT_OVERHEAD,
         **{name: tag for name, tag in vars(events).items() if name.startswith("SECTION_")},
-        "MAX_PYTHON_FRAMES": remote.MAX_FRAMES,
-        "SENT_HASHES": programs.SENT_HASHES,
+        "SENT_HASHES": maps.SENT_HASHES,
         "sizeof(struct known_thread)": programs.KNOWN_THREAD_BYTES,
-        "sizeof(struct interpreter)": programs.INTERPRETER_BYTES,
-        "sizeof(struct python_frame)": remote.FRAME.size,
-        **{f"offsetof(struct interpreter, {f})": 16 + 2 * n for n, f in enumerate(Offsets._fields)},
+        "sizeof(struct runtime_file)": lister.RUNTIME_FILE.size,
+        "sizeof(struct runtime_file) + 0": programs.RUNTIME_FILE_BYTES,
+        "sizeof(struct process_runtimes)": lister.PROCESS_RUNTIMES.size,
+        "sizeof(struct process_runtimes) + 0": programs.PROCESS_RUNTIMES_BYTES,
+        "sizeof(struct listed_frame)": lists.FRAME_BYTES,
+        "sizeof(struct frame_list) - sizeof(struct section)": lists.HEAD_BYTES,
+        **{n: getattr(lister, n) for n in ("FILE_HEAD_BYTES", "LAYOUT_BYTES", "LIST_TAGS")},
+        **{n: value for n, value in vars(lists).items() if "LIST" in n},
         "MAX_STACK_LIMIT": options.MAX_STACK_LIMIT,
         "PIDS_PER_BLOCK": pid_filter.PIDS_PER_BLOCK,
         "TARGET_SAMPLE": pid_filter.SAMPLE,

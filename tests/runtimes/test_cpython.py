@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import versus_py_spy as spy
 
-from ebpfprof.runtimes.cpython import builds
+from ebpfprof.runtimes.cpython import layouts
 
 from support.containers import container
 from support.jits import replayed
@@ -23,8 +23,8 @@ pytestmark = pytest.mark.live
 
 SCRIPT = PROGRAMS / "pychain.py"
 DEBIAN_PYTHON = "/usr/bin/python3.11"  # stripped, with the interpreter linked into the program
-NEWEST = "python=3.14"
-PACKAGES = [f"python=3.{minor}" for minor in range(8, 15)]
+NEWEST = "python=3.15"
+PACKAGES = [f"python=3.{minor}" for minor in range(8, 16)]
 PACKAGES += ["python-freethreading=3.13", "python-freethreading=3.14", "debian"]
 CASES = ["calls", "generators", "coroutines", "threads", "forked", "deep", "idle_threads"]
 CASES += ["fleeting", "too_deep", "fleeting_giant", "alike_paths"]
@@ -38,7 +38,7 @@ def minor_of(package):
     return 11 if package == "debian" else int(package.rpartition(".")[2])
 
 
-def each_package(minors=range(8, 15)):
+def each_package(minors=range(8, 16)):
     """The default three cover the three ways in which frames are linked."""
     packages = [package for package in PACKAGES if minor_of(package) in minors]
     default = ["python=3.8", "debian", NEWEST]
@@ -175,7 +175,7 @@ class TestEachVersion:
         }
 
 
-@each_package(range(11, 15))
+@each_package(range(11, 16))
 def test_a_stack_past_the_limit_keeps_its_inner_frames_and_is_marked(recording, package):
     deepest = [s for s in recording(package).ending_in("native_spin") if s.user.count("deep") > 999]
     assert {stack.user[:2] for stack in deepest} == {("[incomplete: too-deep]", "deep")}
@@ -189,7 +189,7 @@ def test_fixed_layouts_match_the_headers(package, tmp_path):
     from_headers = {
         name: int(n) for name, n in map(str.split, run(tmp_path / "layout").splitlines())
     }
-    layout = builds.FIXED[minor_of(package)]
+    layout = layouts.fixed_layout(minor_of(package), 0, 8)
     ours = layout._asdict() | layout.offsets._asdict()
     assert from_headers == {name: ours[name] for name in from_headers}
 
@@ -218,7 +218,7 @@ def test_allocations_and_traced_calls(profiler, tracer, library):
 
 
 def test_in_a_container_from_a_capture_alone(profiler, library, tmp_path):
-    home = python_of(NEWEST).parents[1]
+    home = python_of("python=3.14").parents[1]
     root = tmp_path / "image"
     shutil.copytree(
         home, root / "opt", symlinks=True, copy_function=shutil.copy, ignore=unneeded_files

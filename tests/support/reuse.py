@@ -4,15 +4,17 @@ import random
 from collections import Counter
 from contextlib import closing
 
-from ebpfprof.events import SECTION_PYTHON_FRAMES, MemoryChunk, Sample, Section
+from ebpfprof.events import SECTION_CPYTHON_FRAMES, MemoryChunk, Sample, Section
 from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.mode import mode_for
 from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
 from ebpfprof.rawfile.files import SavedFiles
 from ebpfprof.rawfile.reader import RawReader
+from ebpfprof.runtimes.listing.lister import LIST_TAGS
+from ebpfprof.runtimes.listing.lists import FRAME_BYTES, HEAD_BYTES
 
 _CHANGED_SAMPLES = 2000
-_PYTHON_HEAD_BYTES, _PYTHON_FRAME_BYTES = 16, 32
+_LIST_TAGS = range(SECTION_CPYTHON_FRAMES, SECTION_CPYTHON_FRAMES + LIST_TAGS)
 
 
 def assert_reuse_is_exact(raw):
@@ -53,10 +55,10 @@ def _with_changed_copies(events):
 
 def _changed(sample, generator):
     stack, sections = list(sample.stack), list(sample.sections)
-    listed = sample.section(SECTION_PYTHON_FRAMES)
-    if len(listed) > _PYTHON_HEAD_BYTES and generator.random() < 0.5:
-        index = [section.tag for section in sections].index(SECTION_PYTHON_FRAMES)
-        sections[index] = Section(SECTION_PYTHON_FRAMES, _with_other_code(listed, generator))
+    lists = [n for n, section in enumerate(sections) if section.tag in _LIST_TAGS]
+    if lists and len(sections[lists[0]].data) > HEAD_BYTES and generator.random() < 0.5:
+        listed = sections[lists[0]]
+        sections[lists[0]] = Section(listed.tag, _with_other_code(listed.data, generator))
     else:
         index = generator.randrange(len(stack))
         content = _with_other_word(stack[index].content(), generator)
@@ -84,7 +86,7 @@ def _with_other_word(content, generator):
 
 def _with_other_code(listed, generator):
     """One frame keeps its address, and gets the code and the instruction of another."""
-    starts = range(_PYTHON_HEAD_BYTES, len(listed), _PYTHON_FRAME_BYTES)
+    starts = range(HEAD_BYTES, len(listed), FRAME_BYTES)
     to, source = generator.choice(starts), generator.choice(starts)
-    code = listed[source + 8 : source + _PYTHON_FRAME_BYTES]
-    return listed[: to + 8] + code + listed[to + _PYTHON_FRAME_BYTES :]
+    code = listed[source + 8 : source + FRAME_BYTES]
+    return listed[: to + 8] + code + listed[to + FRAME_BYTES :]

@@ -59,6 +59,7 @@ class KernelLayout(NamedTuple):
     task_iowait_bit: int = 0  # in bits
     mm_end_code: int = 0
     mm_start_stack: int = 0
+    mm_auxv: int = 0
     mm_exe_file: int = 0
     file_inode: int = 0
     pid_level: int = 0
@@ -89,6 +90,7 @@ def layout_from_btf(path: str = KERNEL_BTF) -> KernelLayout | None:
             task_iowait_bit=btf.bit_offset("task_struct.in_iowait"),
             mm_end_code=btf.offset("mm_struct.end_code"),
             mm_start_stack=btf.offset("mm_struct.start_stack"),
+            mm_auxv=btf.offset("mm_struct.saved_auxv"),
             mm_exe_file=btf.offset("mm_struct.exe_file"),
             file_inode=btf.offset("file.f_inode"),
             pid_level=btf.offset("pid.level"),
@@ -170,6 +172,7 @@ class LayoutCalibration:
             task_alternate_stack=_find(task, alternate_stack, "signal stack"),
             mm_end_code=_find(mm, code_bounds, "code") + _WORD,
             mm_start_stack=_find(mm, stack_and_arguments, "stack"),
+            mm_auxv=_find(mm, _auxiliary_vector(), "auxiliary vector"),
             pid_level=_PID_LEVEL,
             pid_numbers=pid_numbers,
         )
@@ -235,6 +238,11 @@ def _find_clear_child_tid(task: bytes) -> int:
         return 0
     # `set_child_tid` comes just before it, and may have the same value.
     return offset + _WORD if task.startswith(address, offset + _WORD) else offset
+
+
+def _auxiliary_vector() -> bytes:
+    with open("/proc/self/auxv", "rb") as file:
+        return file.read()
 
 
 def _prctl(option: int, size: int) -> bytes:

@@ -28,6 +28,7 @@ STACK_PAGE = Struct("=QQ")  # pid, page number
 LOSS = Struct("=40sq4xIQQQQ")  # thread, cgroup, epoch; samples, weight, first and last time
 LOSS_KEY_BYTES = 56
 MAX_LOSSES = 2048
+SENT_HASHES = 32768
 
 _COUNTS_WORDS = COUNTS_BYTES // 8
 _UNKNOWN_THREAD = Thread(0, 0, "[unknown]", "[unknown]")
@@ -137,6 +138,9 @@ class LiveControl:
 
     def update_map(self, name: str, key: bytes, value: bytes) -> None:
         bpf.update_element(self._maps[name], key, value)
+
+    def read_map(self, name: str, key: bytes, size: int) -> bytes:
+        return bpf.lookup_element(self._maps[name], key, size)
 
     def _remember(self, key: bytes, top: int) -> None:
         if len(self._lowest_tops) >= _MAX_REMEMBERED_TOPS:

@@ -17,11 +17,11 @@ from ebpfprof.capture.rings.ring import BpfRing
 from ebpfprof.linux import bpf, perf
 from ebpfprof.linux.host import lift_limit
 
-# As in bpf/records.h and bpf/cpython_records.h.
-SLOT_OVERHEAD = 29 * 4096
-INTERPRETER_BYTES = 64
+# As in bpf/records.h and bpf/listing_records.h.
+SLOT_OVERHEAD = 30 * 4096
+RUNTIME_FILE_BYTES = 264
+PROCESS_RUNTIMES_BYTES = 176
 KNOWN_THREAD_BYTES = 16
-SENT_HASHES = 32768
 
 _SMALL_RING_BYTES = 64 << 10  # a ring takes at least a page, and some CPUs have pages this large
 
@@ -164,10 +164,12 @@ class BpfPrograms:
             "large_frames": (bpf.LRU_HASH, 8, 24, 1024),
             # Indexed by CPU, since a per-CPU array refuses values this large.
             "sampler_slots": (bpf.ARRAY, 4, self.slot_bytes, self.cpu_count),
-            # For bpf/cpython.h.
-            "interpreters": (bpf.LRU_HASH, 4, INTERPRETER_BYTES, 4096),
+            # For bpf/runtimes.h.
+            "runtime_files": (bpf.LRU_HASH, 8, RUNTIME_FILE_BYTES, 512),
+            "runtime_count": (bpf.ARRAY, 4, 8, 1),
+            "runtimes": (bpf.LRU_HASH, 4, PROCESS_RUNTIMES_BYTES, 4096),
             "thread_states": (bpf.LRU_HASH, 4, KNOWN_THREAD_BYTES, 8192),
-            "sent_hashes": (bpf.ARRAY, 4, 8, SENT_HASHES),
+            "sent_hashes": (bpf.ARRAY, 4, 8, maps.SENT_HASHES),
         }
 
 

@@ -2,29 +2,14 @@
 
 # Compiled with mypyc.
 
-from collections.abc import Callable
 from typing import Final
 
-from ebpfprof.events import Section
-from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64
 from ebpfprof.profile.model import Function, Line
-from ebpfprof.runtimes.cpython.builds import PythonLayout
-from ebpfprof.runtimes.cpython.remote import RemoteInterpreter, word_in
-from ebpfprof.unwind.rule import Rule
-from ebpfprof.unwind.sites import Site
+from ebpfprof.runtimes.cpython.layouts import PythonLayout
+from ebpfprof.runtimes.listing.reader import Code, Memory
 
-UNNAMED: Final = Function("[unknown]", "")
-
-# At either limit the cache is emptied, and code that still runs is read again.
-_MAX_SITES: Final = 1 << 17
-_MAX_CODE_BYTES: Final = 16 << 20
-_BYTES_PER_CODE: Final = 400  # besides its line table
-
-_RULE: Final = Rule("cpython")
-
-Read = Callable[[int, int], bytes]  # takes an address and a size; gives all or nothing
-
+_INIT_SHIM: Final = "__init__"  # the file of a frame that 3.13 puts under a call of __init__
 _MAX_TEXT_LENGTH: Final = 4096
 _MAX_TABLE_BYTES: Final = 4 << 20
 # Bits in the state of a string, after its kind.
@@ -39,117 +24,62 @@ _NO_COLUMNS: Final = 13
 _NO_LOCATION: Final = 15
 
 
-class CodeObject:
-    def __init__(self, function: Function, line_table: bytes) -> None:
-        self.function = function
-        self.line_table = line_table
+class CodeObject(Code):
+    def __init__(
+        self, layout: PythonLayout, address: int, function: Function, line_table: bytes
+    ) -> None:
+        super().__init__(function, len(line_table))
+        self._minor = layout.minor
+        self._instructions = address + layout.code_instructions
+        self._line_table = line_table
 
-    def line_at(self, layout: PythonLayout, address: int, instruction: int) -> int:
-        """The line, or 0. `instruction` is the frame's field, and `address` is this object's."""
-        table, first = self.line_table, self.function.start_line
-        if not table:
-            return 0
-        if layout.minor >= 11:  # a pointer
-            offset = instruction - address - layout.code_instructions
+    def lines_at(self, position: int) -> list[Line]:
+        if self._minor >= 13 and self.function.file == _INIT_SHIM:
+            return []
+        return [Line(self.function, max(self._line_at(position), 0) if self._line_table else 0)]
+
+    def _line_at(self, instruction: int) -> int:
+        table, first = self._line_table, self.function.start_line
+        if self._minor >= 11:  # a pointer
+            offset = instruction - self._instructions
             if not -2 <= offset < 1 << 31:  # into a thread's own copy of the instructions
                 return 0
-            line = first if offset < 0 else int(_line_from_3_11(table, first, offset))
-        elif instruction >> 31:  # a negative index: the code has not started
-            line = first
-        elif layout.minor == 10:
-            line = int(_line_in_3_10(table, first, 2 * instruction))
-        else:
-            line = int(_line_before_3_10(table, first, instruction))
-        return max(line, 0)
+            return first if offset < 0 else int(_line_from_3_11(table, first, offset))
+        index = instruction & 0xFFFFFFFF  # an int, which has another beside it
+        if index >> 31:  # the code has not started
+            return first
+        if self._minor == 10:
+            return int(_line_in_3_10(table, first, 2 * index))
+        return int(_line_before_3_10(table, first, index))
 
 
-class PythonSymbolizer:
-    """Caches the sites of Python frames. All processes that run one build share it."""
-
-    def __init__(self, layout: PythonLayout) -> None:
-        self.sites: IntMap[Site] = IntMap()  # by the sum of code hash and instruction
-        self.listed_samples = self.missed_samples = 0  # with and without BPF's list of frames
-        self._layout = layout
-        self._codes: dict[int, CodeObject] = {}  # by code hash
-        self._code_bytes = 0
-        self._by_line: dict[tuple[Function, int], Site] = {}
-
-    def has_read(self, code_hashes: set[int]) -> bool:
-        return code_hashes <= self._codes.keys()
-
-    def read_code(
-        self, code_hash: int, address: int, copies: list[Section], remote: RemoteInterpreter
-    ) -> None:
-        """Reads a code object from BPF's copies, or else from the process if it still exists."""
-        if code_hash in self._codes:
-            return
-
-        def read_copy(start: int, size: int) -> bytes:
-            for copy in copies:
-                offset = start - int(copy.address)
-                if 0 <= offset <= len(copy.data) - size:
-                    return copy.data[offset : offset + size]
-            missed.append(start)
-            return remote.context.read(remote.pid, start, size)
-
-        missed: list[int] = []
-        function = _read_function(self._layout, read_copy, address)
-        was_copied = not missed
-        table = _read_line_table(self._layout, read_copy, address)
-        if missed and remote.is_freed(address, code_hash):
-            function, table = function if was_copied else None, b""
-        if function:
-            self._add(code_hash, CodeObject(function, table))
-        elif missed:
-            self._add(code_hash, CodeObject(UNNAMED, b""))
-
-    def site_at(
-        self, code_hash: int, address: int, instruction: int, remote: RemoteInterpreter
-    ) -> Site:
-        if self.sites.count >= _MAX_SITES:
-            self.sites = IntMap()
-            self._by_line.clear()
-        code = self._codes.get(code_hash) or CodeObject(UNNAMED, b"")
-        key = (code.function, code.line_at(self._layout, address, instruction))
-        if key not in self._by_line:
-            self._by_line[key] = remote.context.make_site("[python]", [Line(*key)], _RULE)
-        self.sites.put(code_hash + instruction, self._by_line[key])
-        return self._by_line[key]
-
-    def _add(self, code_hash: int, code: CodeObject) -> None:
-        if self._code_bytes > _MAX_CODE_BYTES:
-            self._codes, self._code_bytes = {}, 0
-        self._codes[code_hash] = code
-        self._code_bytes += _BYTES_PER_CODE + len(code.line_table)
-
-
-def _read_function(layout: PythonLayout, read: Read, address: int) -> Function | None:
+def read_function(layout: PythonLayout, memory: Memory, address: int) -> Function | None:
     at = layout.offsets
-    head = read(address, at.code_bytes)
-    name = _read_string(layout, read, word_in(head, at.code_full_name))
-    file = _read_string(layout, read, word_in(head, at.code_file))
+    head = memory.read(address, at.code_bytes)
+    name = read_string(layout, memory, memory.word_in(head, at.code_full_name))
+    file = read_string(layout, memory, memory.word_in(head, at.code_file))
     if name is None or file is None:
         return None
     # With a system name, pprof would strip the brackets from <module> and <lambda>.
-    return Function(name, "", file, word_in(head, at.code_first_line) & 0x7FFFFFFF)
+    return Function(name, "", file, memory.word_in(head, at.code_first_line) & 0x7FFFFFFF)
 
 
-def _read_line_table(layout: PythonLayout, read: Read, address: int) -> bytes:
+def read_line_table(layout: PythonLayout, memory: Memory, address: int) -> bytes:
     at = layout.offsets
-    table = word_in(read(address, at.code_bytes), at.code_lines)
-    size = word_in(read(table + at.bytes_length, 8), 0)
-    return read(table + at.bytes_bytes, size) if size < _MAX_TABLE_BYTES else b""
+    table = memory.word_in(memory.read(address, at.code_bytes), at.code_lines)
+    size = memory.word(table + at.bytes_length)
+    return memory.read(table + at.bytes_bytes, size) if size < _MAX_TABLE_BYTES else b""
 
 
-def _read_string(layout: PythonLayout, read: Read, address: int) -> str | None:
+def read_string(layout: PythonLayout, memory: Memory, address: int) -> str | None:
     at = layout.offsets
-    head = read(address, at.string_bytes)
-    state = word_in(head, at.string_hash + 8) >> layout.string_kind_bit
-    width, length = state & 7, word_in(head, at.string_length)
+    head = memory.read(address, at.string_bytes)
+    state = memory.word_in(head, at.string_hash + memory.word_size) >> at.string_kind_bit
+    width, length = state & 7, memory.word_in(head, at.string_length)
     if width not in _ENCODINGS or not state & _IS_COMPACT or length > _MAX_TEXT_LENGTH:
         return None
-    more_fields = 0 if state & _IS_ASCII else layout.non_ascii_bytes
-    data = read(address + at.string_bytes + more_fields, length * width)
+    more_fields = 0 if state & _IS_ASCII else at.non_ascii_bytes
+    data = memory.read(address + at.string_bytes + more_fields, length * width)
     return data.decode(_ENCODINGS[width], "replace") if len(data) == length * width else None
 
 

@@ -1,102 +1,110 @@
 """Does BPF's work from outside the process: lists a blocked thread's frames, and hashes code."""
 
-from struct import Struct
+from ebpfprof.runtimes.cpython.layouts import Offsets
+from ebpfprof.runtimes.listing.lister import mix
+from ebpfprof.runtimes.listing.lists import (
+    LIST_COMPLETE,
+    LIST_TOO_DEEP,
+    LIST_UNREADABLE,
+    MAX_LISTED_FRAMES,
+    ListedFrame,
+    pack_list,
+)
+from ebpfprof.runtimes.listing.reader import Memory
 
-from ebpfprof.runtimes.context import RuntimeContext
-from ebpfprof.runtimes.cpython.builds import PythonLayout
-
-# As in bpf/cpython_records.h and cpython.h.
-LIST_HEAD = Struct("<QQ")  # cframe, the first frame that is not listed
-FRAME = Struct("<QQQQ")  # address, code, instruction, stamp
-MAX_FRAMES = 1280
+# As in bpf/cpython.h.
 _THREAD_DATA_BYTES = 4096
 _OWNED_BY_C = 3
-_HASH_FACTOR = 0x9E3779B97F4A7C15
 _PATH_HASH_BITS = 20
 
 _MAX_STATES = 1 << 16
 _STATES_VALID_NS = 100_000_000  # blocked threads are sampled all at once
 
 
-class RemoteInterpreter:
-    def __init__(
-        self, context: RuntimeContext, pid: int, layout: PythonLayout, runtime: int, salt: int
-    ) -> None:
-        self.context = context
-        self.pid = pid
-        self._offsets = layout.offsets
-        self._first_interpreter = runtime + layout.first_interpreter
-        self._salt = salt
+class BlockedThreads:
+    """`runtime` is the link address of _PyRuntime."""
+
+    def __init__(self, offsets: Offsets, runtime: int) -> None:
+        self._offsets = offsets
+        self._runtime = runtime
         self._states: dict[int, list[tuple[int, int]]] = {}  # with their ids, by the ids' pages
+        self._states_pid = 0
         self._states_expire = -1
 
-    def frames_of(self, thread_pointer: int, now: int) -> bytes:
+    def frames_of(self, memory: Memory, thread_pointer: int, now: int) -> bytes:
         at = self._offsets
-        cframe, frame = self._top_frame(thread_pointer, now)
-        listed: list[bytes] = []
-        while len(listed) < MAX_FRAMES and (
-            head := self.context.read(self.pid, frame, at.frame_bytes)
-        ):
+        state, cframe, frame = self._top_frame(memory, thread_pointer, now)
+        details = cframe, self._gil(memory, state) if frame else 0
+        frames: list[ListedFrame] = []
+        base_frame = self._base_frame(memory, state)
+        while frame not in (0, base_frame):
+            head = memory.read(frame, at.frame_bytes)
+            if not head or len(frames) == MAX_LISTED_FRAMES:
+                return pack_list(frames, LIST_TOO_DEEP if head else LIST_UNREADABLE, details)
             is_entry = at.frame_owner and head[at.frame_owner] >= _OWNED_BY_C
-            code = 0 if is_entry else word_in(head, at.frame_code) & ~7
-            code_hash = self._code_hash(code) if code else 0
-            listed.append(FRAME.pack(frame, code, word_in(head, at.frame_instruction), code_hash))
-            frame = word_in(head, at.frame_previous)
-        return b"".join([LIST_HEAD.pack(cframe, frame), *listed])
+            code = 0 if is_entry else memory.word_in(head, at.frame_code) & ~3
+            frames.append(ListedFrame(frame, code, memory.word_in(head, at.frame_instruction)))
+            frame = memory.word_in(head, at.frame_previous)
+        return pack_list(frames, LIST_COMPLETE, details)
 
-    def is_freed(self, code: int, code_hash: int) -> bool:
-        return (self._code_hash(code) ^ code_hash) >> _PATH_HASH_BITS != 0
+    def _base_frame(self, memory: Memory, state: int) -> int:
+        offset = self._offsets.thread_base_frame
+        return memory.word(state + offset) if offset else 0
 
-    def _code_hash(self, code: int) -> int:
-        """As BPF's, except for the lowest bits."""
-        at, head = self._offsets, self.context.read(self.pid, code, self._offsets.code_bytes)
-        file = word_in(head, at.code_file)
-        file_end = file + at.string_bytes + self._word(file + at.string_length)
-        result = self._salt
-        for part in (
-            code,
-            file,
-            self._word(file_end - 8),
-            self._word(word_in(head, at.code_name) + at.string_hash),
-            word_in(head, at.code_full_name),
-            word_in(head, at.code_lines),
-            word_in(head, at.code_first_line) & 0xFFFFFFFF,
-        ):
-            result = (result + part) * _HASH_FACTOR % (1 << 64)
-        return result >> 4
+    def _gil(self, memory: Memory, state: int) -> int:
+        at = self._offsets
+        gil = memory.bias + self._runtime + at.gil
+        if at.has_own_gil:
+            gil = memory.word(memory.word(state + at.thread_interpreter) + at.gil)
+        head = memory.read(gil, at.gil_locked + 4)
+        is_locked = head[at.gil_locked : at.gil_locked + 1] == b"\1"
+        return gil + (is_locked and memory.word_in(head, at.gil_holder) == state)
 
-    def _top_frame(self, thread_pointer: int, now: int) -> tuple[int, int]:
-        """The addresses of the thread's cframe and of its innermost frame."""
-        if now > self._states_expire:
-            self._states, self._states_expire = self._all_states(), now + _STATES_VALID_NS
+    def _top_frame(self, memory: Memory, thread_pointer: int, now: int) -> tuple[int, int, int]:
+        """The addresses of the thread's state, its cframe and its innermost frame."""
+        if now > self._states_expire or memory.pid != self._states_pid:
+            self._states, self._states_pid = self._all_states(memory), memory.pid
+            self._states_expire = now + _STATES_VALID_NS
         at, page = self._offsets, thread_pointer // _THREAD_DATA_BYTES
         for state, thread_id in self._states.get(page, []) + self._states.get(page - 1, []):
             if 0 <= thread_pointer - thread_id < _THREAD_DATA_BYTES:
-                cframe, frame = 0, self._word(state + at.thread_frame)
+                cframe, frame = 0, memory.word(state + at.thread_frame)
                 if at.has_cframe:
-                    cframe, frame = frame, self._word(frame + at.cframe_frame)
-                if frame:
-                    return cframe, frame
-        return 0, 0
+                    cframe, frame = frame, memory.word(frame + at.cframe_frame)
+                if frame not in (0, self._base_frame(memory, state)):
+                    return state, cframe, frame
+        return 0, 0, 0
 
-    def _all_states(self) -> dict[int, list[tuple[int, int]]]:
+    def _all_states(self, memory: Memory) -> dict[int, list[tuple[int, int]]]:
         at, states = self._offsets, dict[int, list[tuple[int, int]]]()
-        interpreter, state = self._word(self._first_interpreter), 0
+        interpreter, state = memory.word(memory.bias + self._runtime + at.first_interpreter), 0
         for _ in range(_MAX_STATES):
             if state:
-                thread_id = self._word(state + at.thread_id)
+                thread_id = memory.word(state + at.thread_id)
                 states.setdefault(thread_id // _THREAD_DATA_BYTES, []).append((state, thread_id))
-                state = self._word(state + at.thread_next)
+                state = memory.word(state + at.thread_next)
             elif interpreter:
-                state = self._word(interpreter + at.interpreter_threads)
-                interpreter = self._word(interpreter + at.interpreter_next)
+                state = memory.word(interpreter + at.interpreter_threads)
+                interpreter = memory.word(interpreter + at.interpreter_next)
             else:
                 break
         return states
 
-    def _word(self, address: int) -> int:
-        return self.context.read_word(self.pid, address)
 
-
-def word_in(data: bytes, offset: int) -> int:
-    return int.from_bytes(data[offset : offset + 8], "little")
+def is_freed(at: Offsets, memory: Memory, frame: ListedFrame) -> bool:
+    """Whether the frame's code has another hash by now. Its lowest bits are not compared."""
+    head = memory.read(frame.code, at.code_bytes)
+    file = memory.word_in(head, at.code_file)
+    file_end = file + at.string_bytes + memory.word(file + at.string_length)
+    result = memory.salt
+    for part in (
+        frame.code,
+        file,
+        memory.number(file_end - 8, 8),
+        memory.word(memory.word_in(head, at.code_name) + at.string_hash),
+        memory.word_in(head, at.code_full_name),
+        memory.word_in(head, at.code_lines),
+        memory.word_in(head, at.code_first_line) & 0xFFFFFFFF,
+    ):
+        result = mix(result, part)
+    return (result >> 4 ^ frame.hash) >> _PATH_HASH_BITS != 0

@@ -1,9 +1,9 @@
 """The structures that are read from a runtime's memory, which its program can overwrite."""
 
-from ebpfprof.events import SECTION_MEMORY, SECTION_PYTHON_FRAMES, SECTION_THREAD_POINTER, Section
-from ebpfprof.runtimes.cpython import builds
-from ebpfprof.runtimes.cpython.remote import FRAME, LIST_HEAD
+from ebpfprof.events import SECTION_CPYTHON_FRAMES, SECTION_MEMORY, SECTION_THREAD_POINTER, Section
+from ebpfprof.runtimes.cpython import layouts
 from ebpfprof.runtimes.hotspot.methods import CompressedStream, line_table, scope_chain
+from ebpfprof.runtimes.listing.lists import ListedFrame, pack_list
 from fuzz.entries import recording, started
 from fuzz.mutations import mutate_bytes, number, overwrite_fields, word
 from fuzz.programs import assembled
@@ -16,7 +16,7 @@ _LIBPYTHON = f"""
     .globl Py_GetVersion, Py_Version, _PyEval_EvalFrameDefault
     Py_GetVersion: _PyEval_EvalFrameDefault: .cfi_startproc; .fill 64, 1, 0x90; .cfi_endproc
     .size _PyEval_EvalFrameDefault, 64
-    .section .PyRuntime, "a"; .fill {builds.DEBUG_OFFSETS_BYTES}, 1, 0
+    .section .PyRuntime, "a"; .fill {layouts.DEBUG_OFFSETS_BYTES}, 1, 0
     Py_Version: .ascii "{_VERSION.decode()}"
 """
 _OBJECT_BYTES = 256
@@ -28,11 +28,11 @@ def cpython(scratch):
     runtime = program.sections[".PyRuntime"][0]
 
     def attempt(dice):
-        minor, path = dice.randrange(8, 15), scratch / "libpython3.so"
+        minor, path = dice.randrange(8, 17), scratch / "libpython3.so"
         version = bytes([0xF0, 0, minor, 3])
         data = bytearray(program.data.replace(_VERSION, version))
-        layout = builds.FIXED.get(minor) or builds.FIXED[12]
-        if minor in builds.SELF_DESCRIBING:
+        layout = layouts.fixed_layout(min(minor, 12), 0, 8)
+        if minor >= 13:
             described = _debug_offsets(dice, minor, version, layout)
             data[runtime : runtime + len(described)] = described
         path.write_bytes(data)
@@ -44,9 +44,9 @@ def cpython(scratch):
         def runtime_data():
             if dice.random() < 0.3:
                 return [Section(SECTION_THREAD_POINTER, word(_THREAD_POINTER))]
-            listed = LIST_HEAD.pack(SP + 64, dice.choice((0, 0, start))) + frames
+            listed = pack_list(frames, dice.choice((0, 0, 1, 2)), (SP + 64, start))
             return [
-                Section(SECTION_PYTHON_FRAMES, overwrite_fields(dice, listed)),
+                Section(SECTION_CPYTHON_FRAMES, overwrite_fields(dice, listed)),
                 Section(SECTION_MEMORY, heap, start),
             ]
 
@@ -72,11 +72,11 @@ def hotspot(scratch):
 
 def _debug_offsets(dice, minor, version, layout):
     """From 3.13 on, the file says where the fields are."""
-    data = bytearray((builds.DEBUG_COOKIE + version).ljust(builds.DEBUG_OFFSETS_BYTES, b"\0"))
-    known = layout._asdict() | layout.offsets._asdict()
-    for name, places in builds.DESCRIBED_AT.items():
-        at = places[builds.SELF_DESCRIBING.index(minor)]
-        data[at : at + 8] = word(number(dice) if dice.random() < 0.04 else known[name])
+    data = bytearray((layouts.DEBUG_COOKIE + version).ljust(layouts.DEBUG_OFFSETS_BYTES, b"\0"))
+    known = layout._asdict() | layout.offsets._asdict() | {"own_gil": 0}
+    for name, places in layouts.DESCRIBED_AT.items():
+        if at := 8 * places[layouts.SELF_DESCRIBING.index(min(minor, 15))]:
+            data[at : at + 8] = word(number(dice) if dice.random() < 0.02 else known[name])
     return data
 
 
@@ -90,7 +90,7 @@ def _interpreter(dice, layout, start):
         data = value if isinstance(value, bytes) else word(value)
         heap[address - start : address - start + len(data)] = data
 
-    put(start + layout.first_interpreter, interpreter)
+    put(start + at.first_interpreter, interpreter)
     put(interpreter + at.interpreter_threads, thread)
     put(thread + at.thread_id, _THREAD_POINTER)
     put(thread + at.thread_frame, cframe if at.has_cframe and layout.minor < 13 else frames[0])
@@ -100,7 +100,7 @@ def _interpreter(dice, layout, start):
         put(code + field, value)
     for text in (name, file):
         put(text + at.string_length, 4)
-        put(text + at.string_hash + 8, (dice.choice((1, 2, 4)) | 0x18) << layout.string_kind_bit)
+        put(text + at.string_hash + 8, (dice.choice((1, 2, 4)) | 0x18) << at.string_kind_bit)
         put(text + at.string_bytes, b"n\xe4\x00\xd8")
     put(lines + at.bytes_length, 64)
     put(lines + at.bytes_bytes, dice.randbytes(64))
@@ -110,5 +110,5 @@ def _interpreter(dice, layout, start):
         put(frame + at.frame_previous, caller)
         put(frame + at.frame_code, code)
         put(frame + at.frame_instruction, instruction)
-        listed.append(FRAME.pack(frame, code, instruction, dice.getrandbits(60)))
-    return heap, b"".join([*listed, FRAME.pack(SP + 80, 0, 0, 0)])
+        listed.append(ListedFrame(frame, code, instruction, dice.getrandbits(60)))
+    return heap, [*listed, ListedFrame(SP + 80)]
