@@ -28,6 +28,8 @@ _PATTERNS = CodePatterns(
     (rb"(\x48\xc7\xc0|\xb8)\x0f\0\0\0\x0f\x05", _SIGNAL_FRAME),
     # Where makecontext's functions return: mov %rbx, %rsp; mov (%rsp), %rdi; test %rdi, %rdi
     (rb"(" + x86.ENDBR + rb")?\x48\x89\xdc\x48\x8b\x3c\x24\x48\x85\xff", ROOT),
+    # Where Boost.Context's fibers return, also PHP's: xor %rdi, %rdi; call _exit; hlt
+    (rb"(" + x86.ENDBR + rb")?\x48\x31\xff\xe8....\xf4", ROOT),
     # Where goroutines return, one byte into runtime.goexit: call runtime.goexit1; nop; int3
     (rb"\xe8....\x90\xcc", ROOT),
     clone=_CLONE,

@@ -9,8 +9,12 @@ from functools import lru_cache
 from ebpfprof.events import UPROBES_PAGE, Executed, Exited, Forked, Mapped, ProcessEvent
 
 _DELETED = b" (deleted)"
+_MAX_SEGMENT_GAP = 2 << 20
 _KERNEL_HALF = 1 << 63  # holds [vsyscall], whose calls the kernel emulates
 _EXECUTABLE_MAPPING = re.compile(rb"^(\w+)-(\w+) ..x. (\w+) (\w+):(\w+) (\d+) *(.*)", re.MULTILINE)
+
+_MAPPING = re.compile(_EXECUTABLE_MAPPING.pattern.replace(b"..x.", b"...."), re.MULTILINE)
+_Row = tuple[bytes, ...]  # the groups of those patterns
 
 _PF_EXITING, _PF_SIGNALED = 4, 0x400
 _SIGKILL_BIT = 1 << 8
@@ -92,7 +96,10 @@ def thread_ids(pid: int) -> list[int]:
 def _read_maps(pid: int, tid: int, time: int) -> list[Mapped]:
     """The executable comes first, as it does after an exec."""
     with open(f"/proc/{tid}/maps", "rb") as file:
-        rows = _EXECUTABLE_MAPPING.findall(file.read())
+        text = file.read()
+    rows = _EXECUTABLE_MAPPING.findall(text)
+    if any(_may_be_moved_text(row) for row in rows):
+        rows = _replaced_text(_MAPPING.findall(text), set(rows)) + rows
     # In a chroot, /proc gives paths from our root, and perf from the process's root.
     root = _link(f"/proc/{tid}/root")
     found = [
@@ -108,6 +115,28 @@ def _read_maps(pid: int, tid: int, time: int) -> list[Mapped]:
     ]
     program = os.fsdecode(_relative_to(root, _link(f"/proc/{tid}/exe")).removesuffix(_DELETED))
     return sorted(found, key=lambda mapped: mapped.path != program)
+
+
+def _may_be_moved_text(row: _Row) -> bool:
+    return row[6].endswith(_DELETED) or (row[5] == b"0" and not row[6].startswith(b"[v"))
+
+
+def _replaced_text(rows: list[_Row], executable: set[_Row]) -> list[_Row]:
+    """Other code between the segments of a file has replaced its text, and may be a copy of it.
+
+    Returns the mappings that perf would have reported before that. Their offsets are estimates.
+    """
+    replaced = []
+    for before, row, after in zip([None, *rows], rows, rows[1:], strict=False):
+        file, is_next_to_file = after[3:], after[5] != b"0" and int(after[2], 16) > 0
+        if row in executable and _may_be_moved_text(row) and is_next_to_file and row[3:] != file:
+            offset = 0  # the text may be the file's first segment
+            if before and before[3:] == file:
+                offset = int(before[2], 16) + int(row[0], 16) - int(before[0], 16)
+            elif row[5] != b"0" or int(row[1], 16) + _MAX_SEGMENT_GAP < int(after[0], 16):
+                continue
+            replaced.append((row[0], row[1], b"%x" % offset, *file))
+    return replaced
 
 
 def _link(path: str) -> bytes:

@@ -24,6 +24,12 @@ class CodeMapping:
         self.end = end
         self.to_offset: i64 = origin.file_offset - origin.start  # add to a run-time address
         self.image = image
+        self.replaced: Mapped | None = None  # a file that was here before; this may be its copy
+
+    def part(self, start: i64, end: i64) -> "CodeMapping":
+        part = CodeMapping(self.origin, start, end, self.image)
+        part.replaced = self.replaced
+        return part
 
 
 class AddressSpace:
@@ -56,6 +62,17 @@ class AddressSpace:
 
     def add(self, mapped: Mapped) -> None:
         new = CodeMapping(mapped, mapped.start, mapped.end)
+        for old in self.put(new):
+            new.replaced = new.replaced or (old.origin if old.origin.inode else old.replaced)
+        if not mapped.inode and mapped.path == UPROBES_PAGE:
+            self.uretprobe_trampoline = new.start
+        if mapped.inode and (
+            self.program is None or _is_run_by_loader(self.executable, mapped.path)
+        ):
+            self.program, self.executable = new, mapped.path
+
+    def put(self, new: CodeMapping) -> list[CodeMapping]:
+        """Returns the mappings that it replaces, wholly or partly."""
         first = last = self._first_ending_after(new.start)
         while last < len(self.mappings) and self.mappings[last].start < new.end:
             last += 1
@@ -63,17 +80,13 @@ class AddressSpace:
         if first < last:
             low, high = self.mappings[first], self.mappings[last - 1]
             if low.start < new.start:
-                pieces.insert(0, CodeMapping(low.origin, low.start, new.start, low.image))
+                pieces.insert(0, low.part(low.start, new.start))
             if high.end > new.end:
-                pieces.append(CodeMapping(high.origin, new.end, high.end, high.image))
+                pieces.append(high.part(new.end, high.end))
+        replaced = self.mappings[first:last]
         self.mappings[first:last] = pieces
         self.changes += 1
-        if not mapped.inode and mapped.path == UPROBES_PAGE:
-            self.uretprobe_trampoline = new.start
-        if mapped.inode and (
-            self.program is None or _is_run_by_loader(self.executable, mapped.path)
-        ):
-            self.program, self.executable = new, mapped.path
+        return replaced
 
     def forget_mappings(self, until: i64) -> None:
         """After lost records, keeps only the mappings that nothing can have replaced."""

@@ -2,22 +2,29 @@
 
 # Compiled with mypyc.
 
-from typing import Final, Protocol
+from typing import TYPE_CHECKING, Final, Protocol
 
 from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.binary.elf import BadFileError
 from ebpfprof.binary.tables import ElfTables
 from ebpfprof.process.images import Image
-from ebpfprof.unwind import ehabi
+from ebpfprof.unwind import ehabi, greenlets
 from ebpfprof.unwind.cfi import describes_epilogues
 from ebpfprof.unwind.code import CodeMethod
 from ebpfprof.unwind.dwarf import DwarfMethod
 from ebpfprof.unwind.outcome import Outcome, UnwindError
 from ebpfprof.unwind.rule import Rule, ending_rule, frame_pointer_rule, guessed_rule, layout_rule
 
+if TYPE_CHECKING:
+    from ebpfprof.unwind.analysis import FrameAnalyzer
+
 MethodFailures = dict[str, Outcome]  # why each method that was tried gave no rule
 
 TRAMPOLINE: Final = "trampoline"  # not in METHODS, since it cannot be turned off
+
+# A library for fibers may give the first frame a function to return to. A wrong table can also
+# lead to a function pointer, so the unwinder decides whether this is a root.
+PLANTED: Final = ending_rule(Outcome.BAD_PC)
 
 _NATIVE_METHODS: Final = ("dwarf", "ehabi", "code")
 _LONGEST_CLONE_BYTES: Final = 256
@@ -44,7 +51,8 @@ class RuleFinder:
     def __init__(self, image: Image, arch: Arch, enabled: frozenset[str]) -> None:
         self._image = image
         self._arch = arch
-        self._enabled = enabled
+        self.enabled = enabled
+        self._is_greenlet = "greenlet." in image.path and greenlets.is_module(image.path)
         self._confirmed: dict[int, FrameLayout] = {}  # EHABI layouts, by function start
         self.runtime_method = _runtime_method(image.tables, arch, enabled)
         self._dwarf = DwarfMethod(arch) if "dwarf" in enabled else None
@@ -53,6 +61,9 @@ class RuleFinder:
             if image.tables and "code" in enabled
             else None
         )
+
+    def analyzer(self) -> "FrameAnalyzer | None":
+        return self._code.analyzer if self._code else None
 
     def at_pc(self, pc: int, thumb_bit: int, failures: MethodFailures) -> Rule:
         """The rule for an interrupted PC. Adds to `failures` the methods that gave none."""
@@ -87,6 +98,8 @@ class RuleFinder:
             return rule, False
         # A call can be a function's last instruction, so look up the byte before.
         rule, tables = self._from_dwarf(address - 1, failures), self._image.tables
+        if self._is_greenlet and self._is_greenlet_root(address | thumb_bit):
+            return ending_rule(Outcome.COMPLETE), False
         # Before a trampoline, however, that byte may belong to another function.
         if tables and (rule is None or rule.is_signal_frame or _is_at_fde_edge(tables, address)):
             read = tables.elf.read_at
@@ -94,6 +107,8 @@ class RuleFinder:
                 failures.clear()
                 is_called = layout.is_root and self._arch.follows_call(read, address | thumb_bit)
                 return layout_rule(TRAMPOLINE, layout, self._arch), not is_called
+            if self._is_called_by_return(tables, address, thumb_bit):
+                return PLANTED, True
         if rule is not None and rule.leaves_return_address_in(self._arch.return_register):
             rule, failures["dwarf"] = None, Outcome.TABLE_DISAGREES  # the call has overwritten it
         rule = rule or self._without_dwarf(address, thumb_bit, False, failures)
@@ -112,6 +127,25 @@ class RuleFinder:
         fde = tables.fde_if_valid(pc) if self._dwarf else None
         is_short = fde is None or fde.end - fde.start <= _LONGEST_CLONE_BYTES
         return is_short and self._arch.patterns.after_clone(tables.elf.read_at, pc)
+
+    def is_confirmed_by_code(self, by_table: Rule, pc: int) -> bool:
+        """For an interrupted PC."""
+        layout = self._code.layout_at(pc, True) if self._code else None
+        return layout is not None and (layout.base, layout.size) == (by_table.base, by_table.size)
+
+    def _is_greenlet_root(self, return_address: int) -> bool:
+        tables, analyzer = self._image.tables, self.analyzer()
+        if tables is None or analyzer is None:
+            return False
+        callees = analyzer.code.call_before(return_address).targets
+        return any(greenlets.runs_greenlet(self._arch, tables.elf, each) for each in callees)
+
+    def _is_called_by_return(self, tables: ElfTables, address: int, thumb_bit: int) -> bool:
+        """Whether a return address is the start of a function, and no call precedes it."""
+        fde = tables.fde_if_valid(address) if self._dwarf else None
+        if fde is None or fde.start != address or fde.cie.is_signal_frame:
+            return False
+        return not self._arch.follows_call(tables.elf.read_at, address | thumb_bit)
 
     def _stub_within_root(self, pc: int) -> Rule | None:
         """A root's FDE may also cover small functions after it, as that of glibc's _start does."""
@@ -182,7 +216,7 @@ class RuleFinder:
             return guessed_rule("ehabi", by_table, self._arch)
         if self._code:
             failures["code"] = Outcome.CODE_UNCLEAR
-        if "fp" in self._enabled and not (code and code.is_better_than_fp()):
+        if "fp" in self.enabled and not (code and code.is_better_than_fp()):
             return frame_pointer_rule(self._arch, thumb_bit)
         return ending_rule(root_cause(failures) or Outcome.NO_TABLE)
 
@@ -205,7 +239,7 @@ class RuleFinder:
     def _from_ehabi(self, address: int, failures: MethodFailures) -> FrameLayout | None:
         tables = self._image.tables
         table = tables.exidx if tables and tables.elf.machine == self._arch.elf_machine else None
-        if "ehabi" not in self._enabled or table is None:
+        if "ehabi" not in self.enabled or table is None:
             return None
         try:
             return ehabi.layout_at(table, address)

@@ -6,11 +6,12 @@ from mypy_extensions import mypyc_attr
 
 from ebpfprof.events import Mapped, Sample
 from ebpfprof.native import i64
+from ebpfprof.process.space import AddressSpace
 from ebpfprof.unwind.frame import Registers, StackMemory
 from ebpfprof.unwind.frame_list import FrameList
 from ebpfprof.unwind.outcome import MissingFrames, preferred_reason
 from ebpfprof.unwind.rule import Rule
-from ebpfprof.unwind.sites import ImageSites, Site
+from ebpfprof.unwind.sites import ImageSites, RuleCache, Site
 
 
 @mypyc_attr(acyclic=True)
@@ -18,9 +19,17 @@ class FrameCursor:
     """The frame that is being unwound."""
 
     def __init__(
-        self, sample: Sample, registers: Registers, stack: StackMemory, sites: ImageSites
+        self,
+        sample: Sample,
+        registers: Registers,
+        stack: StackMemory,
+        sites: ImageSites,
+        space: AddressSpace,
+        rule_cache: RuleCache,
     ) -> None:
         self.sample = sample
+        self.space = space
+        self.rule_cache = rule_cache
         self.registers = registers
         self.stack = stack
         self.pc: i64 = 0

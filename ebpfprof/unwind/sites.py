@@ -5,19 +5,20 @@
 from collections.abc import Callable
 from typing import Final
 
-from ebpfprof.arch.descriptor import Arch
+from ebpfprof.arch.descriptor import Arch, FrameLayout
 from ebpfprof.int_map import IntMap, with_room
 from ebpfprof.native import i32, i64, vec
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.profile.model import Location
-from ebpfprof.unwind.methods import MethodFailures, RuleFinder
+from ebpfprof.unwind.methods import PLANTED, MethodFailures, RuleFinder
 from ebpfprof.unwind.outcome import MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule, ending_rule
 
 # _start is a few instructions, and often has no FDE that shows where it ends.
 _ENTRY_CODE_BYTES: Final = 128
 _ENTRY_FRAME_BYTES: Final = 32  # what _start may push
+_MAX_CHECKED_WORDS: Final = 1 << 14
 _HASH_MASK: Final = (1 << 50) - 1  # keeps products within a machine word
 
 
@@ -162,10 +163,16 @@ class ImageSites:
         self._frame_pointer: i64 = arch.frame_records[0][0].base
         self._finder = finder
         self.has_runtime_method = finder.runtime_method is not None
+        self.methods = finder.enabled
         self._table = table
         self._interrupted: IntMap[Site] = IntMap()
         self._returns: IntMap[Site] = IntMap()
         self._alternative_rules: dict[Site, Rule | None] = {}
+        self._confirmed: dict[Site, bool] = {}
+        self._tried_as_threaded: set[Site] = set()
+        # By the offsets that words on the stack point at.
+        self._is_after_call: dict[int, bool] = {}
+        self._called_stubs: dict[int, FrameLayout | None] = {}
 
     def all(self) -> list[Site]:
         return [*self._interrupted.values(), *self._returns.values()]
@@ -174,6 +181,8 @@ class ImageSites:
         self._interrupted = self._interrupted.only(lambda site: int(site.number) in numbers)
         self._returns = self._returns.only(lambda site: int(site.number) in numbers)
         self._alternative_rules.clear()
+        self._confirmed.clear()
+        self._tried_as_threaded.clear()
 
     def interrupted_at(self, offset: i64) -> Site:
         site = self._interrupted.get(offset)
@@ -224,6 +233,41 @@ class ImageSites:
             self._alternative_rules[site] = self._finder.alternative_rule(site.rule, pc)
         return self._alternative_rules[site]
 
+    def is_confirmed_by_code(self, site: Site) -> bool:
+        """Whether the instructions at an interrupted PC agree with its rule."""
+        if site not in self._confirmed:
+            self._confirmed[site] = self._finder.is_confirmed_by_code(site.rule, site.address)
+        return self._confirmed[site]
+
+    def sp_change_until_jump(self, site: Site) -> int | None:
+        """For threaded code. It answers once for each site, since one try decides the rule."""
+        if site in self._tried_as_threaded or self._thumb_mask:
+            return None
+        self._tried_as_threaded.add(site)
+        analyzer, is_interrupted = self._finder.analyzer(), site.offset < 0
+        address = site.address if is_interrupted else site.address + 1
+        return analyzer.sp_change_until_jump(address, is_interrupted) if analyzer else None
+
+    def stub_called_before(self, offset: i64) -> FrameLayout | None:
+        """The frame of a stub that enters threaded code, if this is the return address of one."""
+        if not self.is_after_call(offset):
+            return None
+        if offset not in self._called_stubs:
+            analyzer, address = self._finder.analyzer(), self.image.address_of(offset)
+            self._called_stubs[offset] = analyzer.stub_called_before(address) if analyzer else None
+        return self._called_stubs[offset]
+
+    def is_after_call(self, offset: i64) -> bool:
+        """Like `follows_call`, for any word on the stack. It makes no site."""
+        known, elf = self._is_after_call.get(offset), self.image.elf
+        if known is None:
+            if len(self._is_after_call) == _MAX_CHECKED_WORDS:
+                self._is_after_call, self._called_stubs = {}, {}
+            address = self.image.address_of(offset)
+            known = elf is not None and self._arch.follows_call(elf.read_at, address)
+            self._is_after_call[offset] = known
+        return known
+
     def follows_clone(self, site: Site) -> bool:
         """Whether a new thread can be interrupted at this site before it has any caller."""
         if site.follows_clone is None:
@@ -246,7 +290,7 @@ class ImageSites:
         site = self._add(address if is_trampoline else address - 1, rule, failures)
         site.offset = offset
         if is_trampoline:
-            site.follows_call = True
+            site.follows_call = rule is not PLANTED
         return site
 
     def _add(self, address: int, rule: Rule, failures: MethodFailures) -> Site:
@@ -276,6 +320,9 @@ class RuleCache:
             finder = RuleFinder(image, self._arch, self._methods)
             sites = self._by_image[image] = ImageSites(image, self._arch, finder, self._table)
         return sites
+
+    def sites_of(self, site: Site) -> ImageSites | None:
+        return self._by_image.get(site.image) if site.image is not None else None
 
     def forget(self, image: Image) -> list[Site]:
         sites = self._by_image.pop(image, None)

@@ -14,9 +14,10 @@ from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, CodeMapping
+from ebpfprof.unwind.entry_stubs import rule_by_entry_stub
 from ebpfprof.unwind.frame import ADDRESS_LIMIT, StackMemory
 from ebpfprof.unwind.frame_list import MAX_FRAMES, FrameList, FrameListBuilder
-from ebpfprof.unwind.methods import root_cause
+from ebpfprof.unwind.methods import PLANTED, root_cause
 from ebpfprof.unwind.outcome import METHODS, MissingFrames, Outcome, preferred_reason
 from ebpfprof.unwind.reuse import ROOT, LastWalk, LastWalks, NewFrames
 from ebpfprof.unwind.rule import Rule
@@ -28,6 +29,8 @@ _NO_RUNTIMES: Final[list[Runtime]] = []
 _COMPLETE: Final = Outcome.COMPLETE  # compiled code would look the member up each time
 _MAX_FRAME_BYTES: Final = 1 << 23  # the usual limit of a whole stack
 _SUSPECT_AT_A_LEAF: Final = (Outcome.BAD_PC, Outcome.BAD_SP, Outcome.COMPLETE)
+_WITHOUT_RULE: Final = (Outcome.NO_TABLE, Outcome.NO_ENTRY, Outcome.CODE_UNCLEAR)
+_OUTSIDE_THE_COPY: Final = (Outcome.STACK_UNREADABLE, Outcome.COPY_LIMIT)
 
 
 @mypyc_attr(acyclic=True)
@@ -106,6 +109,7 @@ class ArchUnwinder:
     """Unwinds the samples of one CPU architecture. It applies rules, whatever method made them."""
 
     def __init__(self, arch: Arch, methods: frozenset[str], new: NewFrames) -> None:
+        self._arch = arch
         self._table = new.builder.table
         self.rule_cache = RuleCache(arch, methods, self._table)
         self._word_size: i64 = arch.word_size
@@ -124,10 +128,15 @@ class ArchUnwinder:
     ) -> UnwindResult:
         """Walks the machine's stack, and then lets the runtimes add their frames."""
         self._runtimes = runtimes
+        changes = space.changes
         result = self._walk_once(sample, space, last)
+        if space.changes != changes:  # a runtime has recognized moved text
+            result = self._walk_once(sample, space, last)
         is_native_leaf_only = last.frames.count == 1 and self._frame_runtime is None
         if is_native_leaf_only and result.outcome in _SUSPECT_AT_A_LEAF:
             result = self._retry_leaf_by_code(sample, space, last) or result
+        if result.outcome is not _COMPLETE and self._frame_runtime is None:
+            result = self._retry_as_threaded_code(sample, space, last, result.outcome) or result
         frames = last.frames
         frames.count_steps()
         if frames.count and any(runtime.merges_frames() for runtime in runtimes):
@@ -179,8 +188,10 @@ class ArchUnwinder:
             )
         space.has_run = True
         sites = self.rule_cache.sites_in(space, mapping)
-        cursor = FrameCursor(sample, stepper.registers, stack, sites) if self._runtimes else None
-        self._cursor = cursor
+        cursor: FrameCursor | None = None
+        if self._runtimes:
+            cursor = FrameCursor(sample, stepper.registers, stack, sites, space, self.rule_cache)
+            self._cursor = cursor
         is_interrupted = True
         site = self._site_at(cursor, sites, pc + mapping.to_offset, None, is_interrupted)
         if mapping.start == space.uretprobe_trampoline:
@@ -215,6 +226,8 @@ class ArchUnwinder:
                     return _COMPLETE
             outcome = stepper.step(rule, stack, site.address)
             if outcome is not None:
+                if rule is PLANTED and self._is_fiber_root(1):
+                    return _COMPLETE
                 return self._final_outcome(outcome, site, sample)
 
             # SP must increase. But a leaf may have an empty frame, and so may a function that
@@ -235,6 +248,8 @@ class ArchUnwinder:
             if not mapping.start <= instruction < mapping.end:
                 mapping = space.find(instruction)
                 if mapping is None:
+                    if pc == 0 and not is_interrupted and self._is_fiber_root(0):
+                        return _COMPLETE
                     ending = self._final_outcome(Outcome.BAD_PC, site, sample)
                     may_be_lost = (
                         ending is not _COMPLETE and sample.time < space.mappings_lost_until
@@ -364,6 +379,50 @@ class ArchUnwinder:
             return self._walk_once(sample, space, last)
         site.method_failures = {"dwarf": Outcome.TABLE_DISAGREES}
         return result
+
+    def _retry_as_threaded_code(
+        self, sample: Sample, space: AddressSpace, last: LastWalk, outcome: Outcome
+    ) -> UnwindResult | None:
+        """Such code has no table, or one for a second stack that is not copied, as GHC's is."""
+        frames = last.frames
+        if not frames.count:
+            return None
+        site, sp = frames.site(frames.count - 1), frames.sp(frames.count - 1)
+        has_second_stack = (
+            outcome in _OUTSIDE_THE_COPY
+            and site.rule.method == "dwarf"
+            and not 0 <= self._stepper.cfa - sp < _MAX_FRAME_BYTES
+        )
+        sites = self.rule_cache.sites_of(site)
+        if sites is None or not (outcome in _WITHOUT_RULE or has_second_stack):
+            return None
+        try:
+            change = sites.sp_change_until_jump(site)
+            if change is None or not 0 < sp < ADDRESS_LIMIT or abs(change) > _MAX_FRAME_BYTES:
+                return None
+            rule = rule_by_entry_stub(self.rule_cache, self._arch, space, self._stack, sp, change)
+        except StalledError:
+            return None
+        if rule is None:
+            return None
+        site.rule, site.failure = rule, None
+        return self._walk_once(sample, space, last)
+
+    def _is_fiber_root(self, planted_frames: i64) -> bool:
+        """A fiber's first function returns to 0, or to the start of a function.
+
+        A wrong rule can find such a word too. So the rule must be a table's, and must belong to
+        a true return address or agree with the instructions.
+        """
+        builder = self._new.builder
+        index = builder.count - 1 - planted_frames
+        if index < 0 or self._stepper.has_guessed:
+            return False
+        site = self._table.sites[builder.numbers[index]]
+        sites = self.rule_cache.sites_of(site)
+        if sites is None or site.rule.method != "dwarf" or site.rule.is_signal_frame:
+            return False
+        return sites.is_confirmed_by_code(site) if site.offset < 0 else sites.follows_call(site)
 
     def _original_return_address(self, sample: Sample, callers_sp: i64) -> i64:
         """The return address that a uretprobe has replaced, or 0 if it is not known."""

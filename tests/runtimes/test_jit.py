@@ -52,7 +52,8 @@ def test_code_that_is_listed_after_its_last_sample(profiler, compiler):
     recorded = profiler.finish(process)
     assert all("second" in stack.user for stack in recorded.ending_in("in_second"))
     for stack in recorded.ending_in("in_second"):
-        assert stack.labels["unwind"] == ("complete" if "main" in stack.user else "caller-guessed")
+        assert "main" in stack.user
+        assert stack.labels["unwind"] in ("complete", "not-in-jit-map")
     assert recorded.samples("second") > 30
     assert replayed(profiler.folder).chains() == recorded.chains()
 

@@ -73,9 +73,12 @@ def test_callers_are_one_byte_before_their_return_addresses(walk, at):
 
 def test_a_return_address_outside_all_code_is_not_recorded(walk, at):
     assert walk(at["leaf"], 0x1234) == ([at["leaf"]], Outcome.BAD_PC)
-    assert walk(at["leaf"], 0) == ([at["leaf"]], Outcome.BAD_PC)
     assert walk(at["leaf"], (1 << 64) - 1) == ([at["leaf"]], Outcome.BAD_PC)
     assert walk(0x1234) == ([0x1234], Outcome.BAD_PC)
+
+
+def test_a_return_address_of_zero_marks_the_root_of_a_fiber(walk, at):
+    assert walk(at["leaf"], 0) == ([at["leaf"]], Outcome.COMPLETE)
 
 
 def test_running_out_of_stack(walk, at):

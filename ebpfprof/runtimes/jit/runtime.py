@@ -19,6 +19,8 @@ from ebpfprof.runtimes.generated_names import stable_name
 from ebpfprof.runtimes.jit.code_table import AMBIGUOUS, JitCode
 from ebpfprof.runtimes.jit.dialect import Dialect
 from ebpfprof.runtimes.jit.formats import JitDump, JitFile, PerfMap
+from ebpfprof.runtimes.jit.moved_text import restore_moved_text
+from ebpfprof.runtimes.jit.unknown_code import UNCLEAR, UnknownCode, may_skip_native_caller
 from ebpfprof.unwind.frame_list import FrameList
 from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION, MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule
@@ -52,7 +54,10 @@ def attach_jit(dialect: Dialect) -> Attach:
             files.on_mapped(mapped)
         if dialect.owns_generated_code:  # open the files while the process exists
             files.catch_up(mapping.origin.time)
-        return JitRuntime(context, space.pid, dialect, files)
+        runtime = JitRuntime(context, space.pid, dialect, files, space)
+        for each in space.mappings.copy():
+            runtime.check_for_moved_text(each)
+        return runtime
 
     return attach
 
@@ -121,12 +126,6 @@ class _ProcessFiles:
     def exist(self) -> bool:
         return any(file.exists for file in self._all)
 
-    def exist_at(self, time: int) -> bool:
-        for file in self._own:
-            if not file.exists and time > file.read_at:
-                file.catch_up(time)
-        return self.exist()
-
     def updates(self) -> int:
         return sum(file.updates for file in self._all)
 
@@ -153,8 +152,15 @@ class _UnlistedCode:
 
 class JitRuntime(Runtime):
     def __init__(
-        self, context: RuntimeContext, pid: int, dialect: Dialect, files: _ProcessFiles
+        self,
+        context: RuntimeContext,
+        pid: int,
+        dialect: Dialect,
+        files: _ProcessFiles,
+        space: AddressSpace | None = None,  # not known in a forked child
     ) -> None:
+        self._space = space
+        self._unknown = UnknownCode(context, pid)
         self._context = context
         self._pid = pid
         self._dialect = dialect
@@ -171,6 +177,17 @@ class JitRuntime(Runtime):
         self._renaming_due = 0
         self._request_due = 0
 
+    def describe(self) -> str:
+        if self._owns_generated_code:
+            return ""
+        self._files.catch_up(self._context.clock())
+        if self.has_files():
+            return "A JIT compiler with a perf map or a jitdump, which names its frames."
+        return (
+            "Executable memory that no perf map or jitdump describes. Unless another runtime names "
+            "the code there, its frames have no names, but their native callers are found."
+        )
+
     def handles(self, sites: ImageSites) -> bool:
         return sites.image.elf is None or self._dialect.has_builtins_in(sites.image)
 
@@ -183,8 +200,16 @@ class JitRuntime(Runtime):
             return self._dialect.site_in_elf(cursor, self)
         address = cursor.pc if cursor.is_interrupted else cursor.pc - 1
         if code := self.code_at(address, cursor):
-            return self.site_in(code, address, cursor)
+            site = self.site_in(code, address, cursor)
+            if site.rule.is_frame_record and not self._owns_generated_code:
+                cursor.repeatable_until = 0
+                if may_skip_native_caller(site.rule, cursor):
+                    self.rule = self._unknown.rule_at(cursor)
+            return site
         cursor.repeatable_until = 0
+        if (mapping := cursor.space.find(address)) and mapping.replaced:
+            restore_moved_text(self._context, cursor.space, mapping)
+            mapping.replaced = None  # it runs, so its content is final
         return self._unlisted_site(cursor)
 
     def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:
@@ -197,12 +222,15 @@ class JitRuntime(Runtime):
         self._frames += frame_list.count  # `site_at` does not see those that are reused
         return None
 
-    def prefetch(self, sample: Sample) -> bool:
-        """Most processes that make memory executable write no files, and need no unwinding."""
-        return not (self._owns_generated_code or self._files.exist_at(sample.time))
-
     def on_mapped(self, mapped: Mapped) -> None:
         self._files.on_mapped(mapped)
+        if self._space and (mapping := self._space.find(mapped.start)):
+            self.check_for_moved_text(mapping)
+
+    def check_for_moved_text(self, mapping: CodeMapping) -> None:
+        """Before its first sample, which another runtime may take for its own generated code."""
+        if self._space and mapping.replaced and not mapping.origin.inode:
+            restore_moved_text(self._context, self._space, mapping)
 
     def forked(self, pid: int) -> Runtime | None:
         return JitRuntime(self._context, pid, self._dialect, self._files.forked(pid))
@@ -236,6 +264,9 @@ class JitRuntime(Runtime):
         if site.missing is not None:
             cursor.mark(site.missing)
         return site
+
+    def has_files(self) -> bool:
+        return self._files.exist()
 
     def mark_if_no_file(self, cursor: FrameCursor) -> bool:
         if self._files.exist():
@@ -295,11 +326,19 @@ class JitRuntime(Runtime):
             return None
         if not (has_files or self._owns_generated_code):
             # On some CPUs the kernel maps the signal trampoline as anonymous code.
-            if not cursor.native_site().rule.is_signal_frame:
-                cursor.mark(self._no_map)
-            return None
+            site = cursor.native_site()
+            if site.rule.is_signal_frame:
+                return None
+            cursor.mark(self._no_map)
+            site.rule = self._unknown.rule_at(cursor)  # only this runtime uses the site
+            return site
         arch, pc, read = BY_ELF_MACHINE[cursor.sample.machine], cursor.pc, self._read_memory
-        rule = self.rule = dialect.unlisted_rule(arch, pc, cursor.is_interrupted, read)
+        if self._owns_generated_code:
+            rule = self.rule = dialect.unlisted_rule(arch, pc, cursor.is_interrupted, read)
+            is_caller_known = dialect.has_frame_pointer(False)
+        else:
+            rule = self.rule = self._unknown.rule_at(cursor)
+            is_caller_known = rule is not UNCLEAR
         if not has_files:
             self._request_files(cursor.sample.time)
         if self.mark_if_no_file(cursor):
@@ -318,7 +357,7 @@ class JitRuntime(Runtime):
             self._unlisted[address] = _UnlistedCode(site, cursor.sample.time, is_precompiled)
         unlisted = self._unlisted[address]
         unlisted.frames += 1
-        cursor.mark(_NOT_IN_MAP if dialect.has_frame_pointer(False) else _CALLER_GUESSED)
+        cursor.mark(_NOT_IN_MAP if is_caller_known else _CALLER_GUESSED)
         return unlisted.site
 
     def _name_unlisted(self) -> None:

@@ -13,11 +13,13 @@ from ebpfprof.unwind.analysis.from_entry import (
     from_start,
 )
 from ebpfprof.unwind.analysis.search import (
+    STEPS_PER_QUERY,
     CodeReader,
     OverBudgetError,
     QueryContext,
     summarize_callee,
 )
+from ebpfprof.unwind.analysis.threaded import entry_stub_layout, sp_change_until_jump
 from ebpfprof.unwind.analysis.to_exit import layout_from_exit
 
 _SHORTEST_CALL = 2
@@ -38,6 +40,7 @@ class FrameAnalyzer:
     ) -> None:
         self.code = CodeReader(decoder, read)
         self._callee_cache = lru_cache(_CACHED_CALLEES)(partial(summarize_callee, self.code))
+        self.steps = 0  # that `layout_at` has spent so far
         self._function_start = function_start
         self._survey = lru_cache(_CACHED_SURVEYS)(
             partial(FunctionSurvey, self.code, self._callee_cache, function_start)
@@ -50,10 +53,27 @@ class FrameAnalyzer:
         """
         if is_interrupted and self.code.is_in_conditional_epilogue(address):
             return None
+        context = QueryContext(self.code, self._callee_cache)
         try:
-            return self._layout_at(address, is_interrupted)
+            return self._layout_at(context, address, is_interrupted)
         except OverBudgetError:
             return None
+        finally:
+            self.steps += STEPS_PER_QUERY - context.budget.left
+
+    def sp_change_until_jump(self, address: int, is_interrupted: bool) -> int | None:
+        """What threaded code adds to SP before its next computed jump."""
+        call = None if is_interrupted else self.code.call_before(address)
+        try:
+            return sp_change_until_jump(QueryContext(self.code, self._callee_cache), address, call)
+        except OverBudgetError:
+            return None
+
+    def stub_called_before(self, return_address: int) -> FrameLayout | None:
+        """The callee's frame, if it is a stub that enters threaded code."""
+        for callee in self.code.call_before(return_address).targets:
+            return entry_stub_layout(QueryContext(self.code, self._callee_cache), callee)
+        return None
 
     def layout_if_called(self, pc: int) -> FrameLayout | None:
         """The frame at an interrupted PC, if the following code proves that it has a caller."""
@@ -69,8 +89,9 @@ class FrameAnalyzer:
     def may_be_in_prologue(self, pc: int) -> bool:
         return next(self.code.prologues(pc - _PROLOGUE_REACH, pc), None) is not None
 
-    def _layout_at(self, address: int, is_interrupted: bool) -> FrameLayout | None:
-        context = QueryContext(self.code, self._callee_cache)
+    def _layout_at(
+        self, context: QueryContext, address: int, is_interrupted: bool
+    ) -> FrameLayout | None:
         call = None if is_interrupted else self.code.call_before(address)
         by_exit = layout_from_exit(context, address, call)
         if by_exit is not None and by_exit.is_certain:

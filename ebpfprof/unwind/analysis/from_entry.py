@@ -103,7 +103,7 @@ class EntrySearch:
                 while not self.has_returned and next(steps, None):
                     pass
             if is_aligned or self.has_returned:
-                return _layout_since_entry(arrived.machine, self.search)
+                return layout_since_entry(arrived.machine, self.search)
         return None
 
     def steps(self, may_be_case: Callable[[int], bool]) -> Iterator[PathStep]:
@@ -112,7 +112,7 @@ class EntrySearch:
     def layout_at_start(self, needs_proof: bool) -> FrameLayout | None:
         """An empty frame, if nothing ahead needs one. Saving the link register proves it."""
         at_entry = entry_path(self._code.convention, self._start)
-        frameless = _layout_since_entry(at_entry.machine, self.search)
+        frameless = layout_since_entry(at_entry.machine, self.search)
         for path, instruction in self.search:
             is_call = instruction.flow in (Flow.CALL, Flow.FINAL_CALL)
             if is_call or _is_switch(path, instruction):
@@ -122,7 +122,7 @@ class EntrySearch:
             if instruction.flow in EXITS and not is_balanced(path, instruction):
                 return None
             if instruction.flow is Flow.COMPUTED_JUMP or instruction.flow is Flow.JUMP:
-                layout = _layout_since_entry(path.machine, self.search)
+                layout = layout_since_entry(path.machine, self.search)
                 needs_proof |= layout is None or _loses_registers(path.machine, layout)
         return None if needs_proof else frameless
 
@@ -193,7 +193,7 @@ class EntrySearch:
         return path.fork(path.address) if is_helper else _inside_call(path, instruction)
 
     def _is_plausible(self, path: CodePath) -> bool:
-        layout = _layout_since_entry(path.machine, self.search)
+        layout = layout_since_entry(path.machine, self.search)
         if layout is None:
             return False
         # Where calls push, any word on the stack could pass for a return address.
@@ -317,7 +317,7 @@ def as_function_start(query: FrameQuery, needs_proof: bool) -> FrameLayout | Non
     return entry_search.layout_at_start(needs_proof)
 
 
-def _layout_since_entry(machine: MachineState, search: PathSearch) -> FrameLayout | None:
+def layout_since_entry(machine: MachineState, search: PathSearch) -> FrameLayout | None:
     """Describes the frame that a path from the function's start has built."""
     convention = machine.convention
     anchor = _anchor(machine, search)

@@ -19,7 +19,7 @@ class ExitLayout(NamedTuple):
 def layout_from_exit(
     context: QueryContext, address: int, call: Instruction | None
 ) -> ExitLayout | None:
-    """Uses the first return that restores the caller's registers, or else a likely tail call.
+    """Uses the first return that restores all registers, or a likely tail call, or any return.
 
     `call` is the one in progress, if `address` is its return address.
     """
@@ -30,22 +30,41 @@ def layout_from_exit(
     else:
         search.add_after_call(CodePath(address, MachineState(convention)), call)
 
-    likely = None
+    likely = private = None
     for path, instruction in search:
         if instruction.flow not in EXITS and instruction.flow is not Flow.COMPUTED_JUMP:
             continue
         machine = path.after_exit(instruction)
         found = _exit(machine)
+        is_private = found is None and instruction.flow is Flow.RETURN and not path.is_doubtful
+        if is_private and private is None:
+            found = _exit(_without_clobbered(machine))
         if found is None or (search.sp_drifts and found.layout.base == convention.sp):
             continue
         if not context.are_plausible(path.calls, machine.sp):
             continue
-        if instruction.flow in EXITS:
+        if is_private:
+            private = found._replace(is_certain=False)
+        elif instruction.flow in EXITS:
             return found._replace(is_certain=False) if path.is_doubtful else found
         # This path has run an epilogue, and no switch follows one.
-        if path.calls or len(found.layout.saved) > convention.call_pushes:
+        elif path.calls or len(found.layout.saved) > convention.call_pushes:
             likely = likely or found._replace(is_certain=False)
-    return likely
+    return likely or private
+
+
+def _without_clobbered(machine: MachineState) -> MachineState:
+    """A local subroutine in assembly may change any register, since its caller expects that."""
+    convention, cfa, result = machine.convention, machine.sp, machine.copy()
+    if cfa.origin != convention.sp and cfa.origin not in convention.frame_pointers:
+        return machine  # it switches stacks
+    for register in convention.callee_saved:
+        value = machine.registers[register]
+        origin = value.origin if value is not None and not value.offset else None
+        slot = origin if isinstance(origin, SymbolicValue) else None
+        if slot is None or slot.origin != cfa.origin or slot.offset >= cfa.offset:
+            result.registers[register] = SymbolicValue(register)
+    return result
 
 
 def _exit(machine: MachineState) -> ExitLayout | None:
