@@ -1,4 +1,4 @@
-"""Demangles C++ and Rust symbols to plain names, without parameters, return types or hashes."""
+"""Demangles C++, Rust, D and OCaml symbols to names without parameters, return types or hashes."""
 
 # Compiled with mypyc.
 
@@ -68,4 +68,10 @@ def spell_as_demangled(name: str) -> str:
 
 
 def may_demangle(symbol: str) -> bool:
-    return symbol.startswith(("_Z", "_R")) and len(symbol) <= _MAX_SYMBOL_LENGTH
+    if symbol.startswith("caml"):  # the functions of its runtime start with "caml_"
+        is_mangled = symbol[4:5].isupper()
+    elif symbol.startswith("_D"):
+        is_mangled = symbol[2:3].isdigit() or symbol == "_Dmain"
+    else:
+        is_mangled = symbol.startswith(("_Z", "_R"))
+    return is_mangled and len(symbol) <= _MAX_SYMBOL_LENGTH

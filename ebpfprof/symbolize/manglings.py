@@ -1,6 +1,6 @@
-"""Runs LLVM's demangler, and reduces its output to a name.
+"""Turns a symbol into a name. For C++ and Rust, it runs LLVM's demangler and shortens the output.
 
-A crafted symbol can make it use any amount of time or memory. Such symbols are demangled in a
+A crafted symbol can make that use any amount of time or memory. Such symbols are demangled in a
 child process with limits on both.
 """
 
@@ -13,6 +13,7 @@ import signal
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 
+from ebpfprof.symbolize.d_mangling import demangle_d
 from ebpfprof.syscalls import libc
 
 _MAX_SECONDS_EACH = 0.5
@@ -41,6 +42,9 @@ _RUST_PART = re.compile(r"[1-9]\d{0,3}")
 _RUST_ESCAPE = re.compile(r"\$(u[0-7][0-9a-f]|[A-Z]{1,2})\$|\.\.")
 _RUST_ESCAPES = dict(zip(["SP", "BP", "RF", "LT", "GT", "LP", "RP", "C"], "@*&<>(),", strict=True))
 
+_OCAML_ESCAPE = r"\$\$?([2-7][0-9a-f])"
+_OCAML_STAMP = r"(?<!\.fun)_\d+(_code)?$"  # only an anonymous function needs its number
+
 # Parts of a name whose brackets and spaces must not count as nesting.
 _OPAQUE = re.compile(r"\boperator(<=>|<<=?|>>=?|->\*?|[<>]=?|\(\)| )|->| [<>]{1,2}=? ")
 _BRACKET_OR_SPACE = re.compile(r"[<>(){}\[\] ]")
@@ -62,7 +66,7 @@ def demangled(
 
 
 def _is_risky(symbol: str) -> bool:
-    if _llvm_demangle is None or _legacy_rust(symbol):
+    if _llvm_demangle is None or not symbol.startswith(("_Z", "_R")) or _legacy_rust(symbol):
         return False
     if len(symbol) > _MAX_HARMLESS_LENGTH:
         return True
@@ -80,6 +84,11 @@ def _legacy_rust(symbol: str) -> re.Match[str] | None:
 
 
 def _demangle(symbol: str) -> str:
+    if symbol.startswith("_D"):
+        name = demangle_d(symbol)
+        return name if len(name) <= _MAX_NAME_LENGTH else symbol
+    if symbol.startswith("caml"):
+        return _ocaml_path(symbol)
     if legacy := _legacy_rust(symbol):
         return _rust_path(legacy[1]) or symbol
     # Compilers name the pieces and variants of a function .cold, .isra.0 and so on.
@@ -135,6 +144,15 @@ def _without_return_type(name: str) -> str:
         elif depth == 0 and not masked.startswith(" const::", mark.start()):
             return name[mark.end() :]
     return name
+
+
+def _ocaml_path(symbol: str) -> str:
+    """The separator after a module is "__", "." or "$", depending on OCaml's version."""
+    parts = re.split(_OCAML_ESCAPE, symbol.removeprefix("caml"))
+    parts[::2] = [re.sub(r"__|\$", ".", part) for part in parts[::2]]
+    parts[1::2] = [chr(int(code, 16)) for code in parts[1::2]]
+    path = "".join(parts)
+    return re.sub(_OCAML_STAMP, "", path) if "." in path else symbol
 
 
 def _rust_path(encoded: str) -> str | None:

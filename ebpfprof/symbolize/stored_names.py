@@ -58,7 +58,8 @@ def _encode(pairs: Iterable[tuple[str, str]]) -> bytes:
 def _demangler_version() -> list[tuple[int, int, int]]:
     """By the files of its modules, since importing them or their metadata is slow."""
     versions = []
-    for spec in map(find_spec, ("pycxxfilt", "ebpfprof.symbolize.manglings")):
+    modules = "pycxxfilt", "ebpfprof.symbolize.manglings", "ebpfprof.symbolize.d_mangling"
+    for spec in map(find_spec, modules):
         with suppress(OSError):
             versions.append(fs.version_of(os.stat(spec.origin or "" if spec else "")))
     return versions

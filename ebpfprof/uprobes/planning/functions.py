@@ -17,7 +17,7 @@ from ebpfprof.binary.symbols import Symbol, Symbols, alias_rank, own_symbols
 from ebpfprof.binary.tables import ElfTables
 from ebpfprof.runtimes.go.pclntab import GoTable, go_table
 from ebpfprof.runtimes.registry import is_go_program
-from ebpfprof.symbolize.demangle import demangle_all
+from ebpfprof.symbolize.demangle import demangle_all, may_demangle
 from ebpfprof.symbolize.symbol_names import source_file_of
 from ebpfprof.uprobes.planning.code import FileCode
 from ebpfprof.uprobes.planning.copied_code import CopiedCode
@@ -334,5 +334,5 @@ class FileFunctions:
         return is_go_program(self.tables.elf) and any("." in each.name for each in extent.aliases)
 
     def _demangle(self, symbols: list[str]) -> None:
-        mangled = (symbol for symbol in symbols if symbol.startswith(("_Z", "_R")))
+        mangled = filter(may_demangle, symbols)
         self._demangled |= demangle_all(each for each in mangled if each not in self._demangled)

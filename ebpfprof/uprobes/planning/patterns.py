@@ -8,6 +8,7 @@ from os.path import basename, realpath
 from typing import NamedTuple
 
 from ebpfprof.arch.descriptor import Arch
+from ebpfprof.symbolize.demangle import may_demangle
 from ebpfprof.uprobes.specs import FetchArg, argument
 
 # Words that a demangled name can contain although its symbol does not.
@@ -69,9 +70,7 @@ class Globs:
 
     def may_match_demangled(self, symbol: str) -> bool:
         """A quick test that avoids demangling most symbols of a large program."""
-        return (
-            symbol.startswith(("_Z", "_R")) and self._any_required_word.search(symbol) is not None
-        )
+        return may_demangle(symbol) and self._any_required_word.search(symbol) is not None
 
 
 def _expression(glob: str) -> str:
