@@ -3,7 +3,7 @@
 import pytest
 
 from support import golang
-from support.jits import Dotnet
+from support.dotnet import Dotnet
 from support.profiler import wait_until
 from support.runtimes import conda
 from support.tools import run
@@ -35,7 +35,7 @@ class App {
     static void Main() {
         Console.WriteLine("ready");
         while (Environment.GetEnvironmentVariable("FOREVER") != null
-            || Environment.CpuUsage.UserTime.TotalSeconds < 0.5) Handle();
+            || Environment.CpuUsage.UserTime.TotalSeconds < 1.5) Handle();
     }
 }"""
 # Java methods can be named only while the JVM is alive, so this one lives through many reads.
@@ -95,12 +95,10 @@ def test_node(open_page):
 def test_dotnet(open_page):
     dotnet = Dotnet("10")
     page = open_page("docs/how-to/dotnet.md")
-    (page.home / "bin/dotnet").symlink_to(dotnet.program)  # a script would hide that it is .NET
+    (page.home / "bin/dotnet").symlink_to(dotnet.program)
     run(*dotnet.compiler(page.home / "app.dll", page.put("App.cs", DOTNET_APP)))
     dotnet.configure(page.home / "app.dll")
     page.example("dotnet app.dll", r"%.* App\.Handle")
 
     page.start_workload("env FOREVER=1 dotnet app.dll", may_stop=False)
-    page.example(
-        "--ask-dotnet", r"%.* App\.Handle", until=(page.folder / "tmp/perf-1234.map").exists
-    )
+    page.example("--pid 1234", r"%.* App\.Handle")

@@ -7,7 +7,7 @@ import pytest
 import ebpfprof
 from ebpfprof.profile.model import KERNEL_PATH, Function, Location, Mapping, Sample
 from ebpfprof.profile.readers.load import load
-from ebpfprof.runtimes.dotnet.runtime import parse_function
+from ebpfprof.runtimes.dotnet.perf_map import parse_function
 
 from support.reports import save
 from support.windows import NOON, location, window

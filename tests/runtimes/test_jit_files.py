@@ -11,7 +11,7 @@ from ebpfprof.arch.x86_64 import X86_64
 from ebpfprof.capture.files import MountNamespaces
 from ebpfprof.events import NO_FILE, FilePiece
 from ebpfprof.runtimes.context import RuntimeContext
-from ebpfprof.runtimes.dotnet import runtime as dotnet
+from ebpfprof.runtimes.dotnet import perf_map as dotnet
 from ebpfprof.runtimes.jit import code_table, formats
 from ebpfprof.runtimes.jit.dialect import Dialect
 from ebpfprof.runtimes.jit.environment import Jit, jits_in, map_variables, not_asked_by_user

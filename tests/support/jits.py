@@ -1,6 +1,5 @@
 """Starts JIT compilers for tests, and checks their profiles."""
 
-import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from support.containers import NEW_NAMESPACES
 from support.profiler import EBPFPROF, process_cpu_ms, wait_until
 from support.profiles import Recorded
-from support.runtimes import CACHE, conda
+from support.runtimes import CACHE
 from support.tools import PROGRAMS, run
 
 SOURCES = PROGRAMS / "jit"
@@ -17,30 +16,6 @@ _MANAGED = re.compile(r"^\[(node|dotnet|jit|anonymous)\]|^/memfd:|\.dll$")
 _NAMELESS = re.compile(r"^\[(unknown|anonymous)|\+0x|^memfd:|\.dll$")
 # The last two lack names, which are counted apart, but no frame.
 _ALL_FRAMES_FOUND = ("complete", "kernel-only", "not-in-jit-map", "unknown-function")
-
-
-class Dotnet:
-    """A .NET SDK. Its compiler is run directly: `dotnet build` takes ten times as long."""
-
-    def __init__(self, version):
-        self.version = version
-        self.home = conda(f"dotnet-sdk={version}") / "lib" / "dotnet"
-        self.program = self.home / "dotnet"
-        [self.runtime] = self.home.glob("shared/Microsoft.NETCore.App/*")
-
-    def compiler(self, output, *sources):
-        [csc] = self.home.glob("sdk/*/Roslyn/bincore/csc.dll")
-        libraries = self.home.glob("packs/Microsoft.NETCore.App.Ref/*/ref/*/*.dll")
-        flags = ["-nologo", "-optimize", "-unsafe", *(f"-r:{path}" for path in libraries)]
-        return [self.program, csc, *flags, f"-out:{output}", *sources]
-
-    def configure(self, assembly):
-        options = {
-            "framework": {"name": "Microsoft.NETCore.App", "version": self.runtime.name},
-            "configProperties": {"System.Globalization.Invariant": True},
-        }
-        text = json.dumps({"runtimeOptions": options})
-        assembly.with_suffix(".runtimeconfig.json").write_text(text)
 
 
 def chains(recorded, leaf, is_own):
@@ -78,9 +53,9 @@ def assert_complete_and_named(recorded):
     assert nameless <= 0.02 * frames.total()
 
 
-def record_all_threads(profiler, pid, ms=100):
+def record_all_threads(profiler, pid, ms=100, *options):
     """Records `ms` of CPU time, summed over the process's threads."""
-    process = profiler.start_recording("--pid", pid)
+    process = profiler.start_recording("--pid", pid, *options)
     goal = process_cpu_ms(pid) + ms
     wait_until(lambda: process_cpu_ms(pid) >= goal)
     process.terminate()

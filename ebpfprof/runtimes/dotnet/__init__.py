@@ -1,4 +1,8 @@
-""".NET 8 to 10. Start with `runtime`, a dialect of `runtimes.jit`.
+""".NET 8 and later, read from CoreCLR's memory. Start with `runtime`.
 
-`frames` decodes prologues and epilogues. `diagnostics` implements --ask-dotnet.
+An address leads through `code_map` or `ready_to_run` to a method's code and its MethodDesc.
+`methods` names that, from an `assembly`'s `metadata`. `unwind_info` gives the frame's layout, and
+`il_offsets` and `pdb` give the line. `collectible` watches code that can be freed.
+
+`perf_map` and `frames` serve where the memory cannot be read.
 """

@@ -1,7 +1,8 @@
-"""The frames of .NET's methods on x86_64, whose prologues and epilogues have few forms.
+"""Decodes the frames of .NET's methods on x86_64, whose prologues and epilogues have few forms.
 
 A method that sets up RBP has a frame record there. Any other keeps SP constant between its prologue
 and its epilogues. `unwind.analysis` does not know the frames of on-stack replacement (OSR).
+Prologues are decoded only for code that a perf map lists, which comes without unwind info.
 """
 
 # Compiled with mypyc.
@@ -11,11 +12,11 @@ from typing import Final
 
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 from ebpfprof.arch.patterns import signed_number
-from ebpfprof.arch.x86_64 import RBP, RIP, RSP
+from ebpfprof.arch.x86_64 import BY_ENCODING, RBP, RIP, RSP
 from ebpfprof.runtimes.jit.lookahead import FRAME_RECORD
 
 _PROLOGUE_BYTES: Final = 128
-_EPILOGUE_BYTES: Final = 24
+EPILOGUE_BYTES: Final = 24
 _MAX_SEARCHED_BYTES: Final = 1 << 18
 
 _PROLOGUE_STEP: Final = re.compile(
@@ -33,6 +34,7 @@ _EPILOGUE: Final = re.compile(
     _POPS + rb"(?:\xc3|\xff\x25|[\x48\x49]\xff[\x20-\x27\x60-\x67\xa0-\xa7\xe0-\xe7]|\xe9(....))",
     re.DOTALL,
 )
+_POP_RAX: Final = 0x58
 _POP: Final = re.compile(rb"\x41?.", re.DOTALL)
 
 # An OSR method extends the frame of the method that it replaces. It copies the saved RBP, but
@@ -53,7 +55,7 @@ def layout_at(
     read: ReadCode, start: int, end: int, pc: int, is_interrupted: bool
 ) -> FrameLayout | None:
     if is_interrupted and (
-        layout := _in_epilogue(read(pc, _EPILOGUE_BYTES), pc, range(start, end))
+        layout := layout_in_epilogue(read(pc, EPILOGUE_BYTES), pc, range(start, end))
     ):
         return layout
     head = read(start, min(_PROLOGUE_BYTES, end - start))
@@ -81,13 +83,15 @@ def _after_prologue(head: bytes, offset: int) -> FrameLayout:
     return _layout_from_sp(size, rbp_offset)
 
 
-def _in_epilogue(code: bytes, pc: int, method: range) -> FrameLayout | None:
+def layout_in_epilogue(code: bytes, pc: int, method: range) -> FrameLayout | None:
     match = _EPILOGUE.match(code)
     if match is None or (match[2] and pc + match.end() + signed_number(match[2]) in method[1:]):
         return None
     pops = _POP.findall(match[1])
     size = 8 * len(pops) + 8
-    return _layout_from_sp(size, 8 * pops.index(b"\x5d") - size if b"\x5d" in pops else 0)
+    numbers = [pop[-1] - _POP_RAX + 8 * (len(pop) - 1) for pop in pops]
+    saved = [(BY_ENCODING[number], 8 * place - size) for place, number in enumerate(numbers)]
+    return FrameLayout(RSP, size, (*saved, (RIP, -8)))
 
 
 def _in_osr_method(code: bytes, offset: int) -> FrameLayout | None:

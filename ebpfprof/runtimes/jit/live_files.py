@@ -3,10 +3,11 @@
 import math
 import os
 import re
+import stat
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from ebpfprof import fs
@@ -220,6 +221,8 @@ class LiveJitFiles:
         self._processes.remember(pid, root)
 
     def read(self, pid: int, path: str, offset: int, size: int) -> FilePiece:
+        if path.endswith(".pdb"):
+            return _read_pdb(self._files_of(pid).process, path, offset, size)
         now = time.monotonic_ns()
         with suppress(OSError):
             if (fd := self._open(pid, path)) is not None:
@@ -302,6 +305,18 @@ class LiveJitFiles:
             self._warn(f"{name} is not read: it is a hard link, possibly to another user's file.")
             return False
         return True
+
+
+def _read_pdb(process: JitProcess, path: str, offset: int, size: int) -> FilePiece:
+    """The process chooses the path, so the file must be a portable PDB that its user may read."""
+    with suppress(OSError), ExitStack() as cleanup:
+        if (fd := process.root.open(path)) is not None:
+            cleanup.callback(fs.close, fd)
+            status = fs.stat(fd)
+            may_read = status.st_mode & stat.S_IROTH or max(process.users) in (0, status.st_uid)
+            if may_read and fs.read(fd, 4, 0) == b"BSJB":
+                return FilePiece(0, status.st_size, fs.read(fd, size, offset))
+    return FilePiece(0, NO_FILE, b"")
 
 
 def _open_deleted(pid: int, name: str) -> int | None:

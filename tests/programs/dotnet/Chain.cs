@@ -2,6 +2,7 @@
 using System;
 using System.Runtime.CompilerServices;
 using System.Runtime.InteropServices;
+using System.Threading;
 
 namespace Known;
 
@@ -51,14 +52,30 @@ unsafe static class Chain
     [MethodImpl(Optimized)]
     public static long Middle(long amount) => Native.native_call(&Inner, amount) + 1;
 
+    static void Collect()
+    {
+        for (; ; Thread.Sleep(10)) GC.Collect();
+    }
+
     static void Main(string[] arguments)
     {
         action = arguments[0];
+        if (action == "again")
+        {
+            Again.Run(arguments[1], arguments[2..]);
+            return;
+        }
         if (action == "shapes")
         {
             Shapes.Run(long.Parse(arguments[2]));
             return;
         }
+        if (action is "numbered" or "alternating" or "emitted" or "plugin")
+        {
+            Generated.Run(action, long.Parse(arguments[1]), long.Parse(arguments[2]));
+            return;
+        }
+        if (action == "collect") new Thread(Collect) { IsBackground = true }.Start();
         var end = Native.native_cpu_ms() + long.Parse(arguments[2]);
         Console.WriteLine("ready");
         // ForEach is precompiled.

@@ -49,6 +49,8 @@ static unsafe class Shapes
     [MethodImpl(NoInlining)]
     public static void Run(long milliseconds)
     {
+        Console.WriteLine("ready");
+        Console.Read();
         Replaced();
         for (long end = native_cpu_ms() + milliseconds; native_cpu_ms() < end;)
         {
