@@ -7,7 +7,6 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-/* bcc cannot load calls between functions. */
 #define INLINE static inline __attribute__((always_inline))
 
 /*
@@ -19,9 +18,11 @@ typedef unsigned long long u64;
 #define MAP(name) enum { name##_fd = MAP_FD_##name }
 #define MAP_REF(name) ((void *)bpf_pseudo_fd(1, name##_fd))
 #define SETTINGS(type, name) static const type name = {SETTING_VALUES}
-#define GLOBAL INLINE
-#define STEP(name) INLINE int name(u32 number)
-#define REPEAT(name, number) _Pragma("nounroll") for (u32 n = 0; n < 128 && name(number); n++)
+/* bcc cannot call a function, so it calls a helper of a made-up number. Python then links them. */
+#define DECLARE_GLOBAL(name)                                           \
+	static int (*const name)(u32 number) = (void *)NUMBER_OF_##name; \
+	INLINE int name##_body(u32 number)
+#define DEFINE_GLOBAL(name) INLINE int name##_body(u32 number)
 #else
 #define SECTION(name) __attribute__((section(name), used))
 #define PROGRAM(type) SECTION(type)
@@ -29,23 +30,30 @@ typedef unsigned long long u64;
 #define MAP_REF(name) (&name)
 #define SETTINGS(type, name) const volatile type name = {0}
 char program_license[] SECTION("license") = "Dual MIT/GPL";
+#define DECLARE_GLOBAL(name) __attribute__((noinline)) int name(u32 number)
+#define DEFINE_GLOBAL(name) int name(u32 number)
+#endif
 
-/* The verifier checks every iteration of a loop, but a global function only once. */
-#define GLOBAL __attribute__((noinline))
+/*
+ * Defines a function that takes the number of a slot. The verifier checks every iteration of a
+ * loop, but such a function only once.
+ */
+#define GLOBAL(name)          \
+	DECLARE_GLOBAL(name); \
+	DEFINE_GLOBAL(name)
 
 /* REPEAT runs a STEP until it returns 0, at most 4096 times. */
 #define STEP(name)                                               \
-	GLOBAL int name(u32 number);                             \
-	GLOBAL int name##_64(u32 number)                         \
+	DECLARE_GLOBAL(name);                                    \
+	GLOBAL(name##_64)                                        \
 	{                                                        \
 		_Pragma("nounroll") for (u32 n = 0; n < 64; n++) \
 			if (!name(number))                       \
 				return 0;                        \
 		return 1;                                        \
 	}                                                        \
-	int name(u32 number)
+	DEFINE_GLOBAL(name)
 #define REPEAT(name, number) _Pragma("nounroll") for (u32 n = 0; n < 64 && name##_64(number); n++)
-#endif
 
 /* Helpers by number. bcc rewrites calls whose names start with "bpf_". */
 static void *(*const map_lookup)(void *map, const void *key) = (void *)1;

@@ -108,8 +108,13 @@ STEP(search_files)
 }
 
 /* Sets walk->process. Returns whether the process has a runtime. */
-INLINE int find_runtimes(struct slot *slot, u32 number)
+GLOBAL(find_runtimes)
 {
+	struct slot *slot = slot_at(number);
+
+	if (!slot)
+		return 0;
+
 	struct sample *sample = &slot->sample;
 	struct walk *walk = &slot->walk;
 	struct process_runtimes *process = &walk->process;

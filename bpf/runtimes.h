@@ -32,12 +32,7 @@
 
 #define IS_CURRENT(tag_, needs_64) ((!needs_64 || sizeof(kernel_word) == 8) && walk->file.tag == tag_)
 
-/* Of one process. Under bcc, the verifier would check all the loops again for each. */
-#ifdef LOADER_BCC
-#define MAX_LISTS 1
-#else
-#define MAX_LISTS 3
-#endif
+#define MAX_LISTS 3 /* of one process */
 
 MAP(sent_hashes);
 
@@ -131,7 +126,7 @@ STEP(copy_next_code)
 }
 
 /* Lists the first runtime that is left in walk->process. Returns whether another is left. */
-GLOBAL int list_next_runtime(u32 number)
+GLOBAL(list_next_runtime)
 {
 	struct slot *slot = slot_at(number);
 
@@ -176,12 +171,9 @@ GLOBAL int list_next_runtime(u32 number)
 	return walk->process.present != 0;
 }
 
-GLOBAL int capture_runtimes(u32 number)
+INLINE void capture_runtimes(u32 number)
 {
-	struct slot *slot = slot_at(number);
-
-	if (slot && find_runtimes(slot, number))
+	if (find_runtimes(number))
 		for (u32 n = 0; n < MAX_LISTS && list_next_runtime(number); n++)
 			;
-	return 0;
 }

@@ -52,7 +52,7 @@ INLINE int copy_section(struct slot *slot, u32 tag, u64 address, u64 size, u64 m
 	return 1;
 }
 
-GLOBAL int copy_next_page(u32 number)
+GLOBAL(copy_next_page)
 {
 	struct slot *slot = slot_at(number);
 

@@ -44,6 +44,7 @@ _PROG_GET_NEXT_ID = 11
 _PROG_GET_FD_BY_ID = 13
 _OBJ_GET_INFO_BY_FD = 15
 _RAW_TRACEPOINT_OPEN = 17
+_BTF_LOAD = 18
 _MAP_LOOKUP_AND_DELETE_ELEM = 21
 _MAP_LOOKUP_BATCH = 24
 _LINK_CREATE = 28
@@ -114,11 +115,27 @@ def keys_of(fd: int, key_size: int) -> Iterator[bytes]:
             previous = addressof(key)
 
 
-def load_program(name: str, kind: int, instructions: bytes, attach_type: int = 0) -> int:
-    code, license_text = buffer(instructions), buffer(_LICENSE)
+def load_program(
+    name: str,
+    kind: int,
+    instructions: bytes,
+    attach_type: int = 0,
+    types: int = 0,
+    functions: bytes = b"",
+) -> int:
+    """`functions` has each one's first instruction and its type in the BTF `types`, in 8 bytes."""
+    code, license_text, table = buffer(instructions), buffer(_LICENSE), buffer(functions)
     count = len(instructions) // _INSTRUCTION_BYTES
     fields = (kind, count, addressof(code), addressof(license_text), name.encode(), attach_type)
-    return _bpf(_PROG_LOAD, pack("=IIQQ24x16s4xI", *fields))
+    attributes = pack("=IIQQ24x16s4xI", *fields)
+    if functions:
+        attributes += pack("=IIQI", types, 8, addressof(table), len(functions) // 8)
+    return _bpf(_PROG_LOAD, attributes)
+
+
+def load_types(btf: bytes) -> int:
+    memory = buffer(btf)
+    return _bpf(_BTF_LOAD, pack("=Q8xI", addressof(memory), len(btf)))
 
 
 def loaded_programs() -> Iterator[int]:

@@ -24,7 +24,8 @@ from ebpfprof.unwind.sites import Site
 
 WHOLE_FILE: Final = [(0, 1 << 60)]
 
-_MIN_INTERPRETER_BYTES: Final = 64 << 10  # a smaller `ruby` only calls libruby
+_MIN_INTERPRETER_BYTES: Final = 64 << 10  # a smaller `lua` only calls liblua
+_IN_LUAJIT: Final = "luaJIT_setmode"  # it also exports Lua's entry points, but has its own runtime
 
 
 class FunctionSet:
@@ -96,7 +97,9 @@ def detect(image: Image, warn: Warn) -> Attach | None:
     if elf is None:
         return None
     names = [name for each in LANGUAGES for name in each.evaluators + each.entry_points]
-    found = symbol_bounds(elf, names)
+    found = symbol_bounds(elf, [*names, _IN_LUAJIT])
+    if _IN_LUAJIT in found:
+        return None
     for language in LANGUAGES:
         if re.search(path_pattern(language.files), image.path):
             if any(name in found for name in language.evaluators):

@@ -11,7 +11,6 @@ from ebpfprof.arch import host_arch
 from ebpfprof.capture.bpf.kernel_layout import KernelLayout
 from ebpfprof.capture.options import LOADERS
 from ebpfprof.errors import ProfilerError
-from ebpfprof.linux import bpf
 
 # The build puts the C source and an object for each CPU here.
 BPF_DIR = os.path.join(os.path.dirname(os.path.dirname(__file__)), "bpf_files")
@@ -146,12 +145,15 @@ def _check(result: int) -> None:
 
 def load_with_bcc(source: BpfSource, maps: dict[str, int], settings: BpfSettings) -> dict[str, int]:
     """Compiles the C source on this host, and loads the result."""
+    from ebpfprof.capture.bpf.linking import load_linked  # noqa: PLC0415 - most hosts have libbpf
+
+    compiled = _compile_with_bcc(source, maps, settings)
+    functions = {int(key): bytes.fromhex(code) for key, code in compiled.items() if key.isdigit()}
     programs: dict[str, int] = {}
     try:
-        for name, instructions in _compile_with_bcc(source, maps, settings).items():
-            programs[name] = bpf.load_program(
-                name, source.programs[name], bytes.fromhex(instructions), source.attach_type
-            )
+        for name, kind in source.programs.items():
+            code = bytes.fromhex(compiled[name])
+            programs[name] = load_linked(name, kind, code, functions, source.attach_type)
     except OSError as error:
         for fd in programs.values():
             os.close(fd)
@@ -162,7 +164,7 @@ def load_with_bcc(source: BpfSource, maps: dict[str, int], settings: BpfSettings
 def _compile_with_bcc(
     source: BpfSource, maps: dict[str, int], settings: BpfSettings
 ) -> dict[str, str]:
-    """Returns each program's instructions in hex.
+    """Returns the instructions of each program and function, in hex.
 
     bcc runs in a child under the system's Python, because a virtual environment does not see the
     distribution's package. That also frees LLVM's memory when the child exits.

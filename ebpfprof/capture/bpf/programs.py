@@ -169,6 +169,7 @@ class BpfPrograms:
             "runtime_count": (bpf.ARRAY, 4, 8, 1),
             "runtimes": (bpf.LRU_HASH, 4, PROCESS_RUNTIMES_BYTES, 4096),
             "thread_states": (bpf.LRU_HASH, 4, KNOWN_THREAD_BYTES, 8192),
+            "ruby_frames": (bpf.ARRAY, 4, 40, 4096),
             "sent_hashes": (bpf.ARRAY, 4, 8, maps.SENT_HASHES),
         }
 

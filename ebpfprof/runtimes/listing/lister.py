@@ -9,11 +9,13 @@ from typing import Final
 from ebpfprof.binary.elf import Elf
 from ebpfprof.capture.bpf.maps import SENT_HASHES
 from ebpfprof.events import (
+    NO_SECTIONS,
     SECTION_CPYTHON_FRAMES,
     SECTION_MEMORY,
     SECTION_THREAD_POINTER,
     CaptureControl,
     Sample,
+    Section,
 )
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image
@@ -70,6 +72,8 @@ class RuntimeFile:
         self._head_address = elf.link_address(0) or 0
         self._serial = next(_SERIALS)
         self._is_registered = False
+        self._sections = NO_SECTIONS
+        self._copies: dict[int, bytes] = {}
 
     def lister(
         self, context: RuntimeContext, space: AddressSpace, mapping: CodeMapping
@@ -84,6 +88,18 @@ class RuntimeFile:
         if not mapping.origin.time:
             lister.configure_bpf(0)
         return lister
+
+    def copies_in(self, sections: list[Section]) -> dict[int, bytes]:
+        """The longest copy at each address. A sample may have hundreds, for as many new codes."""
+        if sections is not self._sections:
+            self._sections, self._copies = sections, {}
+            for each in sections:
+                address = int(each.address)
+                if each.tag == SECTION_MEMORY and len(each.data) > len(
+                    self._copies.get(address, b"")
+                ):
+                    self._copies[address] = each.data
+        return self._copies
 
     def register(self, control: CaptureControl) -> None:
         """A new salt makes BPF send all names again, which a new cache needs."""
@@ -147,7 +163,7 @@ class FrameLister:
             return code
         if names.failures.get(code_hash, 0) >= _MAX_FAILURES:
             return None
-        copies = [each for each in sample.sections if each.tag == SECTION_MEMORY]
+        copies = self.file.copies_in(sample.sections)
         salt = int.from_bytes(listed[SALT : SALT + 8], "little")
         memory = Memory(self.context, self.pid, self.bias, self.file.word_size, copies, salt)
         frame = frame_at(listed, offset)

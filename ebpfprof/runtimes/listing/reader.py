@@ -2,11 +2,9 @@
 
 # Compiled with mypyc.
 
-from collections.abc import Sequence
-
 from mypy_extensions import mypyc_attr
 
-from ebpfprof.events import Sample, Section
+from ebpfprof.events import Sample
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.listing.lists import ListedFrame
@@ -22,7 +20,7 @@ class Memory:
         pid: int,
         bias: int,
         word_size: int = 8,
-        copies: Sequence[Section] | None = None,
+        copies: dict[int, bytes] | None = None,
         salt: int = 0,
     ) -> None:
         self.context = context
@@ -31,7 +29,7 @@ class Memory:
         self.word_size = word_size
         self.salt = salt  # of the hashes in the sample
         self.has_missed = False  # whether a read has failed
-        self._copies = copies
+        self._copies = copies  # by address
 
     def live(self) -> "Memory":
         """The process as it is now. Use it only for what cannot have changed since the sample."""
@@ -42,14 +40,10 @@ class Memory:
 
     def read(self, address: int, size: int) -> bytes:
         """All the bytes or none."""
-        data = b""
         if self._copies is None:
             data = self.context.read(self.pid, address, size)
-        for copy in self._copies or ():
-            offset = address - int(copy.address)
-            if 0 <= offset <= len(copy.data) - size:
-                data = copy.data[offset : offset + size]
-                break
+        else:
+            data = _read_copy(self._copies, address, size)
         self.has_missed |= size > 0 and not data
         return data
 
@@ -63,6 +57,16 @@ class Memory:
     def word_in(self, data: bytes, offset: int) -> int:
         """A word of an object that has been read whole."""
         return int.from_bytes(data[offset : offset + self.word_size], "little")
+
+
+def _read_copy(copies: dict[int, bytes], address: int, size: int) -> bytes:
+    data = copies.get(address, b"")  # most reads begin where a copy does
+    if len(data) >= size:
+        return data[:size]
+    for start, data in copies.items():
+        if 0 <= address - start <= len(data) - size:
+            return data[address - start : address - start + size]
+    return b""
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
