@@ -216,10 +216,9 @@ class GoCode:
         return self._string(self.table.files + offset) if offset >= 0 else ""
 
     def starts_name(self, offset: int) -> bool:
-        """The first name is left out, because zeros would refer to it."""
         table = self.table
         is_inside = 0 < offset < table.units - table.names
-        return is_inside and self.elf.read_at(table.names + offset - 1, 1) == b"\0"
+        return offset == 0 or (is_inside and self.elf.read_at(table.names + offset - 1, 1) == b"\0")
 
     def inlined_call(self, function: GoFunction, index: int) -> tuple[GoSymbol, int]:
         """The callee, and the offset of an instruction that belongs to its caller."""
@@ -275,7 +274,9 @@ class GoCode:
     def _find_function_data(self, with_trees: list[GoFunction]) -> int:
         for address in self.table.module.later_words:
             if all(function.has_tree_at(address) for function in with_trees):
-                return address
+                calls = [self.read_call(address + function.tree, 0) for function in with_trees]
+                if any(symbol.name_offset or offset for symbol, offset in calls):  # not just zeros
+                    return address
         raise BadFileError("Go's tables of inlined calls are missing, or have an unknown format")
 
     def _read_function(self, row: int) -> GoFunction:
