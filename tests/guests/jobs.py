@@ -5,10 +5,13 @@ command. The command writes NAME.status, NAME.out and NAME.err, beside its profi
 """
 
 import shlex
+import shutil
 
 from guests.cases import BUILDS
 from guests.machines import PROGRAMS, cpu_of, triple_of
 
+from support import java
+from support.debian import debian
 from support.golang import CHAINS, VERSIONS, go_build
 from support.tools import compile_program, run
 
@@ -34,6 +37,8 @@ def prepare_job(job, guest, opt):
             return _waits(guest, opt)
         case "go":
             return _go(guest, opt)
+        case "java":
+            _prepare_java(guest, opt)
     return f"sh {job}.sh 2>{job}.err"
 
 
@@ -77,6 +82,15 @@ def _waits(guest, opt):
     flags = ("-static", "-fasynchronous-unwind-tables", "-Wl,--build-id,--eh-frame-hdr")
     compile_program("waits.c", opt / "waits", *flags, compiler=f"{triple_of(guest)}-gcc")
     return "sh waits.sh"
+
+
+def _prepare_java(guest, opt):
+    root = debian("bookworm", guest, "openjdk-17-jre-headless")
+    unused = shutil.ignore_patterns("docs", "src.zip", "cacerts", "*_nocoops.jsa")
+    shutil.copytree(root / f"usr/lib/jvm/java-17-openjdk-{guest}", opt / "jre", ignore=unused)
+    (opt / "as-named").write_text("\n".join(java.AS_NAMED))
+    (opt / "classes").mkdir()
+    java.compile_programs(opt / "classes", f"{triple_of(guest)}-gcc")
 
 
 def _go(guest, opt):

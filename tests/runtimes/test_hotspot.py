@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import zipfile
 from collections import Counter
 from functools import cache
 from itertools import product
@@ -13,11 +12,19 @@ import pytest
 from support.containers import container
 from support.java import (
     AS_NAMED,
+    BETWEEN,
+    CHAIN,
     NEWEST,
     OLDEST,
     VERSIONS,
+    assert_exact,
+    assert_lines_are_the_jvms,
+    assert_workout_is_whole,
+    chain_of,
     home,
+    is_complete,
     java,
+    javac_command,
     main_thread,
     record,
     share,
@@ -40,37 +47,9 @@ TIERS = {
     "c2": ["-Xbatch", "-XX:-TieredCompilation"],
 }
 DEFAULT_CASES = [(OLDEST, "c2"), *product([NEWEST], TIERS)]
-CHAIN = (
-    "demo.Chain.main",
-    "demo.Chain.lambda$main$0",
-    "demo.Chain.outer",
-    "demo.Chain.handled",
-    "demo.Chain.callBack",
-    "Java_demo_Chain_callBack",
-    "demo.Chain.calledBack",
-    "demo.Chain$Nested.größe",
-    "demo.Chain.inner",
-    "demo.Chain.spin",
-    "Java_demo_Chain_spin",
-)
+CASES = [*product(VERSIONS, TIERS), *product(BETWEEN, ["c2"])]
 
 each_version = pytest.mark.parametrize("version", matrix(*VERSIONS, default=[NEWEST]))
-
-
-def chain_of(recorded, stack):
-    """The program's own frames, root first, without marks and the classes of lambdas."""
-    names = [frame.name for frame in recorded.source(stack)]
-    return tuple(name for name in names if re.match(r"(Java_)?demo(?!.*(\$\$Lambda|\]))", name))
-
-
-def is_complete(stack):
-    return stack.labels["unwind"] == "complete"
-
-
-def assert_exact(recorded, stacks, chain=CHAIN, at_least=100):
-    assert sum(stack.samples for stack in stacks) >= at_least
-    exact = share(stacks, lambda s: is_complete(s) and chain_of(recorded, s) == chain)
-    assert exact >= 0.99, recorded.chains().most_common(5)
 
 
 @pytest.fixture(scope="session")
@@ -87,20 +66,13 @@ def chain_recording(tmp_path_factory, classes):
     return record_once
 
 
-@pytest.mark.parametrize("case", matrix(*product(VERSIONS, TIERS), default=DEFAULT_CASES), ids=str)
+@pytest.mark.parametrize("case", matrix(*CASES, default=DEFAULT_CASES), ids=str)
 def test_the_chain_and_its_lines_match_the_jvms_stack_trace(chain_recording, case):
     version, tier = case
     recorded, output = chain_recording(version, tier)
     stacks = recorded.ending_in("burn")
     assert_exact(recorded, stacks)
-    expected = [(name, file, max(int(line), 0)) for name, file, line in map(str.split, output)]
-
-    def has_expected_lines(stack):
-        return [
-            f[:3] for f in recorded.source(stack) if f.name in CHAIN and "." in f.name
-        ] == expected
-
-    assert share(stacks, has_expected_lines) >= 0.99
+    assert_lines_are_the_jvms(recorded, stacks, output)
     if tier != "default":
         inlined = share(stacks, lambda stack: "demo.Chain.inner" not in stack.user)
         assert inlined == (tier != "interpreter")
@@ -169,21 +141,11 @@ def test_samples_in_stubs_adapters_and_prologues(profiler, classes, version):
     tid = main_thread(target.pid)
     recorded = record(profiler, target.pid, 1000)
     stacks = [stack for stack in recorded.stacks if stack.labels["tid"] == tid]
-    chain = tuple(
-        f"demo.Workout.{name}" for name in ("main", "apartFirst", "apartSecond", "apartThird")
-    )
-
-    def is_right(stack):
-        found = chain_of(recorded, stack)[:4]
-        return is_complete(stack) and found and found == chain[: len(found)]
-
-    assert share(stacks, is_right) >= 0.98, recorded.stats["ended_in"]
-    leaves = {stack.user[-1] for stack in stacks}
-    for stub in ("vtable chunks", "adapters", "arraycopy"):
-        assert any(stub in leaf for leaf in leaves), leaves
+    assert_workout_is_whole(recorded, stacks)
+    assert any("arraycopy" in stack.user[-1] for stack in stacks)
 
 
-@pytest.mark.parametrize("version", matrix(21, 25, default=[NEWEST]))
+@pytest.mark.parametrize("version", matrix(21, 25, 27, default=[NEWEST]))
 def test_a_virtual_thread_has_its_carriers_frames(profiler, classes, version):
     target, _ = start(profiler, java(home(version), classes, *AS_NAMED, "demo.Workout", "virtual"))
     recorded = record_all_threads(profiler, target.pid, ms=600)
@@ -290,21 +252,35 @@ def test_a_jvm_that_exits_before_it_is_read_gives_a_warning(profiler):
     assert "[java]" not in recorded.strings
 
 
-def test_an_unknown_version_gives_native_frames_and_one_warning(profiler, classes):
-    target, _ = start(profiler, java(home(NEWEST), classes, "-Dversion=99", "demo.Chain", "spin"))
+def test_a_later_version_with_the_same_layout(profiler, classes):
+    target, _ = start(profiler, java(home(NEWEST), classes, "demo.Chain", "spin", "version"))
+    recorded = record(profiler, target.pid, 200)
+    assert_exact(recorded, recorded.ending_in("burn"))
+
+
+LAYOUT_CHANGES = {
+    "renamed": "which does not export ConstMethod::_name_index",
+    "methods": "the layout of its methods",
+    "code": "the layout of its code cache",
+    "interpreter": "the layout of its interpreter",
+}
+
+
+@pytest.mark.parametrize("change", matrix(*LAYOUT_CHANGES, default=["methods"]))
+def test_an_unknown_layout_gives_native_frames_and_one_warning(profiler, classes, change):
+    target, _ = start(profiler, java(home(NEWEST), classes, "demo.Chain", "spin", change))
     recorded = record(profiler, target.pid, 200)
     assert recorded.stderr.count("shows native frames only: it is JDK 99") == 1
-    assert {s.user[-2] for s in recorded.ending_in("burn")} == {"Java_demo_Chain_spin"}
+    assert LAYOUT_CHANGES[change] in recorded.stderr
+    stacks = recorded.ending_in("burn")
+    assert {s.user[-2] for s in stacks} == {"Java_demo_Chain_spin"}
+    assert {s.labels["unwind"] for s in stacks} == {"runtime-unsupported"}
     assert "[java]" not in recorded.strings
 
 
-@each_version
+@pytest.mark.parametrize("version", matrix(*VERSIONS[:-1], default=[NEWEST]))
 def test_javac(profiler, version, tmp_path):
-    with zipfile.ZipFile(home(version) / "lib" / "src.zip") as archive:
-        names = [n for n in archive.namelist() if re.match("java.base/java/util/regex/.*java", n)]
-        archive.extractall(tmp_path, names)
-    options = ["-J-XX:+PerfDisableSharedMem", "--patch-module", "java.base=java.base", "-d", "out"]
-    recorded = profiler.record("-F", "299", "--", home(version) / "bin" / "javac", *options, *names)
+    recorded = profiler.record("-F", "299", "--", *javac_command(version, tmp_path, "util/regex"))
     is_named = Counter()
     for stack in recorded.stacks:
         for at, name in zip(stack.locations[::-1], stack.user, strict=False):

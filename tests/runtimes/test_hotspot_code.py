@@ -6,7 +6,8 @@ import pytest
 
 from ebpfprof.arch.scanning.x86_lengths import instruction_pattern
 from ebpfprof.runtimes.hotspot.loops import PolledLoops
-from ebpfprof.runtimes.hotspot.machine_code import depth_from_code_ahead, instruction_end
+from ebpfprof.runtimes.hotspot.x86_64 import X86Cpu
+from ebpfprof.runtimes.hotspot.x86_lengths import instruction_end
 
 # Prefixes, and the escapes to each map of opcodes.
 PREFIXES = ("", "48", "41", "66", "6648", "0f", "f30f", "660f38", "660f3a", "c5f8", "c4", "62")
@@ -40,7 +41,7 @@ def test_lengths_agree_with_the_scanner(prefix):
     ],
 )
 def test_the_depth_in_a_frame_of_64_bytes(code, size, has_saved_rbp):
-    assert depth_from_code_ahead(bytes.fromhex(code), 64) == (size, has_saved_rbp)
+    assert X86Cpu().depth_from_code_ahead(bytes.fromhex(code), 64) == (size, has_saved_rbp)
 
 
 def branch(at, target, opcode=0x7C):
@@ -48,7 +49,7 @@ def branch(at, target, opcode=0x7C):
 
 
 def loops(code, records):
-    return PolledLoops(code, 0, records, lambda target: target == TRAP)
+    return PolledLoops(X86Cpu(), code, 0, records, lambda target: target == TRAP)
 
 
 def test_a_pc_gets_the_scopes_of_its_innermost_loop():

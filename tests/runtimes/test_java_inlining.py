@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.java import AS_NAMED, NEWEST, OLDEST, VERSIONS, home, java, record, share, start
+from support.java import AS_NAMED, NEWEST, VERSIONS, home, java, record, share, start
 from support.profiler import EBPFPROF
 from support.runtimes import matrix
 from support.tools import run
@@ -46,9 +46,9 @@ def test_time_between_safepoints_goes_to_the_shared_frames(profiler, classes, ve
     assert recorded.stderr.count("-XX:+DebugNonSafepoints") == 1
 
 
-@each_version
+@pytest.mark.parametrize("version", matrix(*VERSIONS[1:], default=[NEWEST]))
 def test_an_inlined_loop_that_polls_keeps_its_time(profiler, classes, version):
-    # On a small machine the default is the serial collector, whose counted loops never poll.
+    # Counted loops never poll in JDK 8, nor under the serial collector, a small machine's default.
     command = java(home(version), classes, *C2, "-XX:+UseG1GC", "demo.Checksums")
     recorded = record(profiler, start(profiler, command)[0].pid, 200)
     chain = ["demo.Checksums.apartBatch", "demo.Checksums.digest"]
@@ -74,7 +74,7 @@ def test_generated_classes_have_the_same_names_in_every_run(profiler, classes):
     chains = []
     for arguments in ([], ["shifted"]):
         flags = ["-Dsun.reflect.noInflation=true"]
-        target = billing(profiler, classes, OLDEST, *flags, arguments=arguments)
+        target = billing(profiler, classes, 17, *flags, arguments=arguments)
         recorded = record(profiler, target.pid, 50)
         target.kill()
         stack = max(recorded.through(BATCH), key=lambda stack: stack.samples)

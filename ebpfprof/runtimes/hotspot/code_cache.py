@@ -7,9 +7,9 @@ from bisect import bisect_left, bisect_right
 from typing import Final
 
 from ebpfprof.native import BytesWriter, i64, read_i32_le, write_i32_le
-from ebpfprof.runtimes.hotspot.layout import VmLayout
+from ebpfprof.runtimes.hotspot.cpu import Prologue
+from ebpfprof.runtimes.hotspot.layout import ABSENT, VmLayout
 from ebpfprof.runtimes.hotspot.loops import PolledLoops, Scopes
-from ebpfprof.runtimes.hotspot.machine_code import Prologue
 from ebpfprof.runtimes.hotspot.memory import (
     CachedObject,
     CacheValidator,
@@ -82,22 +82,22 @@ class Nmethod(CodeBlob):
         self.osr_entry = unsigned(header, layout.osr_entry, 8)
         self.original_pc = signed(header, layout.original_pc, 4)  # from SP, once deoptimised
         self.call_stubs = start + signed(header, layout.stubs, 4)
-        self.handlers = start + signed(header, layout.exception_handler, 4)
+        self.deopt_handler = layout.deopt_handler.read(start, header)
+        self.handle_deopt_handler = layout.handle_deopt_handler.read(start, header)
+        for_exceptions = signed(header, layout.exception_handler, 4)  # C2 has none from JDK 26
+        self.handlers = start + for_exceptions if for_exceptions > 0 else self.deopt_handler
         self.site: Site | None = None  # for NO_SCOPE
         self.prologue: Prologue | None = None  # read on first use
         self._layout = layout
-        if layout.is_compact:
-            self.code = start + signed(header, layout.code, 4)
+        self.code = layout.code.read(start, header)
+        if layout.has_entry_offset:
             self.entry = self.code + unsigned(header, layout.entry, 2)
-            self.deopt_handler = start + signed(header, layout.deopt_handler, 4)
-            self.handle_deopt_handler = start + signed(header, layout.handle_deopt_handler, 4)
-            ranges = _records_elsewhere(header, layout)
         else:
-            self.code = unsigned(header, layout.code, 8)
             self.entry = unsigned(header, layout.entry, 8)
-            self.deopt_handler = unsigned(header, layout.deopt_handler, 8)
-            self.handle_deopt_handler = unsigned(header, layout.handle_deopt_handler, 8)
+        if layout.records == ABSENT:
             ranges = _records_within(start, header, layout)
+        else:
+            ranges = _records_elsewhere(start, header, layout)
         # Each safepoint has an oop map. Any other descriptor is there for profilers.
         maps = unsigned(header, layout.oop_maps, 8)
         ranges.append((maps + layout.oop_map_count, 4 if maps else 0))
@@ -141,7 +141,7 @@ class Nmethod(CodeBlob):
             return [ScopeFrame(self.method, NO_INDEX)]
         stream = CompressedStream(self._scopes, scope, self._layout.lowest_byte)
         calls = scope_chain(stream, self._metadata)
-        # JDK 17 clears the method in discarded code, and then only the scopes name it.
+        # JDK 17 and older clear the method in discarded code, and then only the scopes name it.
         return calls if calls and self.method in (calls[-1].method, 0) else []
 
     def inlines_into(self, method: int) -> bool:
@@ -190,15 +190,22 @@ class Nmethod(CodeBlob):
         return low
 
 
-def _records_elsewhere(header: bytes, layout: VmLayout) -> list[Range]:
+def _records_elsewhere(start: int, header: bytes, layout: VmLayout) -> list[Range]:
     """The metadata, scopes and descriptors. The last two are together, in the other order."""
+    if layout.metadata_size == ABSENT:
+        at = signed(header, layout.blob_data, 4) + unsigned(header, layout.metadata, 2)
+        metadata = (start + at, signed(header, layout.blob_size, 4) - at)
+    else:
+        at = signed(header, layout.relocation_size, 4)
+        metadata = (
+            unsigned(header, layout.metadata, 8) + at,
+            signed(header, layout.metadata_size, 4) - at,
+        )
     records = unsigned(header, layout.records, 8)
-    skipped = signed(header, layout.relocation_size, 4)
-    first, scopes = signed(header, layout.descriptors, 4), signed(header, layout.scopes, 4)
-    metadata = unsigned(header, layout.metadata, 8) + skipped
+    first, scopes = signed(header, layout.descriptors, 4), layout.scopes.read(0, header)
     return [
-        (metadata, signed(header, layout.metadata_size, 4) - skipped),
-        (records + scopes, signed(header, layout.records_size, 4) - scopes),
+        metadata,
+        (records + scopes, signed(header, layout.records_end, 4) - scopes),
         (records + first, scopes - first),
     ]
 
@@ -206,9 +213,9 @@ def _records_elsewhere(header: bytes, layout: VmLayout) -> list[Range]:
 def _records_within(start: int, header: bytes, layout: VmLayout) -> list[Range]:
     """The metadata, scopes and descriptors, which follow each other."""
     metadata = start + signed(header, layout.metadata, 4)
-    scopes = unsigned(header, layout.scopes, 8)
+    scopes = layout.scopes.read(start, header)
     descriptors = start + signed(header, layout.descriptors, 4)
-    end = start + signed(header, layout.descriptors_end, 4)
+    end = start + signed(header, layout.records_end, 4)
     return [
         (metadata, scopes - metadata),
         (scopes, descriptors - scopes),
@@ -255,9 +262,11 @@ class CodeHeap:
 
 
 def read_heaps(memory: JvmMemory, layout: VmLayout, array: int) -> list[CodeHeap]:
-    count = unsigned(memory.read(array + layout.array_length, 4), 0, 4)
-    data = memory.word(array + layout.array_data)
-    addresses = [memory.word(data + 8 * index) for index in range(min(count, _MAX_HEAPS))]
+    addresses = [array]
+    if not layout.has_one_heap:
+        count = unsigned(memory.read(array + layout.array_length, 4), 0, 4)
+        data = memory.word(array + layout.array_data)
+        addresses = [memory.word(data + 8 * index) for index in range(min(count, _MAX_HEAPS))]
     return [CodeHeap(each, memory.read(each, layout.heap_shift + 4), layout) for each in addresses]
 
 

@@ -1,109 +1,77 @@
 """Interpreted frames. All methods share the interpreter's code, and each frame names its method:
 
     | return address |
-    | caller's RBP   |  <- RBP
+    | caller's FP    |  <- FP
     | caller's SP    |  which an adapter or the locals have moved
     | ...            |
-    | Method         |  RBP - 24
+    | Method         |  FP - 24
     | ...            |
-    | bytecode       |  RBP - 64; in R13 while it runs
+    | bytecode       |  in a register while it runs; the interpreter's code shows its offset
 
 The interpreter's code matters only where it builds or removes a frame.
 """
 
 # Compiled with mypyc.
 
-import re
 from bisect import bisect_right
+from collections import Counter
 from typing import Final
 
-from ebpfprof.arch.x86_64 import BY_ENCODING
+from ebpfprof.runtimes.hotspot import cpu as states
+from ebpfprof.runtimes.hotspot.cpu import InterpreterRange, JvmCpu
 from ebpfprof.runtimes.hotspot.layout import VmLayout
 from ebpfprof.runtimes.hotspot.memory import JvmMemory, signed, unsigned
-from ebpfprof.runtimes.hotspot.rules import (
-    R13,
-    RAX,
-    RBP,
-    RIP,
-    RSP,
-    CallerGuess,
-    fixed_rule,
-    register,
-    via_return_slot,
-    word,
-)
+from ebpfprof.runtimes.hotspot.rules import CallerGuess, register, via_return_slot, word
+from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import FrameCursor
 
 METHOD_SLOT: Final = -24
-BYTECODE_SLOT: Final = -64
-INTERPRETED_RULE: Final = fixed_rule(
-    RBP, 16, [RIP, -8, RBP, -16, RSP, -24], [-24, METHOD_SLOT - 16, BYTECODE_SLOT - 16]
-)
-
-# The states of the frame in a range of code.
-COMPLETE: Final = 0
-CALLED: Final = 1  # the return address is on top of the stack
-PUSHING_LOCALS: Final = 2  # the return address is in RAX
-LINKING: Final = 3  # the return address and RBP have been pushed
-FILLING: Final = 4  # RBP is the new frame's
-LEFT: Final = 5  # RBP is the caller's again
-RETURNING: Final = 6  # and the return address is in a register
-FRAMELESS: Final = 7  # an intrinsic method, which makes no frame
-
-_MAX_CODE_BYTES: Final = 1 << 22
-_MAX_CODELETS: Final = 1024
 MAX_EXTENSION_BYTES: Final = 1 << 19  # a method has at most 65,535 locals
 
-# pop %rax; lea -8(%rsp,%rcx,8), %r14 ... push %rax; push %rbp; mov %rsp, %rbp; push %r13 ...
-# Then come, among others, a collector's barriers. Last is
-# push $0; mov %rsp, (%rsp), or from JDK 22 on push $-9.
-_ENTRY: Final = re.compile(
-    rb"\x58(?P<locals>\x4c\x8d\x74\xcc\xf8.{,96}?\x50)\x55(?P<link>\x48\x8b\xec)\x41\x55"
-    rb".{,2048}?(?:\x48\x89\x24\x24|\x6a\xf7|\x68\xf7\xff\xff\xff)",
-    re.DOTALL,
-)
-# leave; maybe clear a flag; pop the return address; mov the caller's SP to %rsp ... jmp *
-_EXIT: Final = re.compile(
-    rb"\xc9(?:\x41\xc6\x87..\0\0\0)?(?P<pop>\x41?[\x58-\x5f])(?P<move>[\x48\x49]\x8b[\xe0-\xe7])"
-    rb".{,160}?\xff[\xe0-\xe7\xa0-\xa7]",
-    re.DOTALL,
-)
-
-
-class InterpreterRange:
-    """A range of the interpreter's code in which the frame is in one state."""
-
-    def __init__(self, start: int, end: int, state: int) -> None:
-        self.start = start
-        self.end = end
-        self.state = state
-        self.return_register = RAX
-        self.sp_register = R13  # has the caller's SP
-
-
-_COMPLETE_RANGE: Final = InterpreterRange(0, 0, COMPLETE)
+_CALLERS_SP_SLOT: Final = -8
+_MAX_CODE_BYTES: Final = 1 << 22
+_MAX_CODELETS: Final = 1024
+_COMPLETE_RANGE: Final = InterpreterRange(0, 0, states.COMPLETE, 0, 0)
 
 
 class TemplateInterpreter:
-    def __init__(self, memory: JvmMemory, layout: VmLayout, queue: int) -> None:
+    def __init__(self, memory: JvmMemory, layout: VmLayout, cpu: JvmCpu, queue: int) -> None:
         self.start = memory.word(queue + layout.queue_buffer)
         size = memory.int32(queue + layout.queue_end)
-        self._code = memory.read(self.start, min(size, _MAX_CODE_BYTES))
-        self.end = self.start + len(self._code)
+        self._cpu = cpu
+        self._code = code = memory.read(self.start, min(size, _MAX_CODE_BYTES))
+        self.end = self.start + len(code)
         self._ranges: list[InterpreterRange] = []
         offset = 0
         for _ in range(_MAX_CODELETS):
-            size = signed(self._code, offset + layout.codelet_size, 4)
+            size = signed(code, offset + layout.codelet_size, 4)
             if size <= 0:
                 break
-            if signed(self._code, offset + layout.codelet_bytecode, 4) < 0:
-                description = unsigned(self._code, offset + layout.codelet_description, 8)
+            if signed(code, offset + layout.codelet_bytecode, 4) < 0:
+                description = unsigned(code, offset + layout.codelet_description, 8)
                 if memory.text(description).startswith("method entry point"):
-                    self._add_entry(offset, offset + size)
+                    self._ranges += cpu.entry_ranges(code, offset, offset + size)
             offset += size
-        self._add_exits()
+        self._ranges += cpu.exit_ranges(code)
         self._ranges.sort(key=lambda each: each.start)
-        self._starts = [code_range.start for code_range in self._ranges]
+        self._starts = [self.start + code_range.start for code_range in self._ranges]
+
+        slots = Counter(cpu.saved_bytecode_slots(code)).most_common(1)
+        self.bytecode_slot: int = slots[0][0] if slots else 0
+        read = [_CALLERS_SP_SLOT - 16, METHOD_SLOT - 16, self.bytecode_slot - 16]
+        self._rule = cpu.record_rule([cpu.sp, _CALLERS_SP_SLOT - 16], read)
+        # On arm64, a frame takes the unused part of its interpreted caller's expression stack.
+        # That caller's SP is then too low to be used, and it is found by FP alone.
+        self._overlapping_rule = cpu.record_rule([], read)
+        self._min_extension = 0 if cpu.pushed_bytes else -MAX_EXTENSION_BYTES
+
+    def is_understood(self) -> bool:
+        """Whether the code that builds a frame, and the code that removes it, have been found."""
+        found = {code_range.state for code_range in self._ranges}
+        return self.bytecode_slot < METHOD_SLOT and found >= {
+            states.PUSHING_LOCALS,
+            states.RETURNING,
+        }
 
     def contains(self, pc: int) -> bool:
         return self.start <= pc < self.end
@@ -113,60 +81,44 @@ class TemplateInterpreter:
 
     def range_at(self, pc: int) -> InterpreterRange:
         index = bisect_right(self._starts, pc) - 1
-        return (
-            self._ranges[index] if index >= 0 and pc < self._ranges[index].end else _COMPLETE_RANGE
-        )
+        is_inside = index >= 0 and pc - self.start < self._ranges[index].end
+        return self._ranges[index] if is_inside else _COMPLETE_RANGE
 
-    def _add_entry(self, start: int, end: int) -> None:
-        match = _ENTRY.search(self._code, start, end)
-        if match is None:
-            self._add(start, end, FRAMELESS)
-            return
-        self._add(start, match.start("locals"), CALLED)
-        self._add(match.start("locals"), match.end("locals"), PUSHING_LOCALS)
-        self._add(match.end("locals"), match.start("link"), CALLED)
-        self._add(match.start("link"), match.end("link"), LINKING)
-        self._add(match.end("link"), match.end(), FILLING)
+    def is_frame(self, cursor: FrameCursor, frame: int, sp: int) -> bool:
+        """Whether `frame` may be the FP of an interpreted frame which reaches down to `sp`."""
+        extension = word(cursor, frame + _CALLERS_SP_SLOT) - frame
+        is_placed = frame % 8 == 0 and frame + self.bytecode_slot >= sp
+        return is_placed and self._min_extension < extension < MAX_EXTENSION_BYTES
 
-    def _add_exits(self) -> None:
-        for match in _EXIT.finditer(self._code):
-            left = self._add(match.start() + 1, match.end("pop"), LEFT)
-            popped = self._add(match.end("pop"), match.end(), RETURNING)
-            left.sp_register = popped.sp_register = _register_in(match["move"])
-            popped.return_register = _register_in(match["pop"])
+    def rule_at(self, cursor: FrameCursor, frame: int) -> Rule:
+        """For a complete frame."""
+        if self._min_extension and word(cursor, frame + _CALLERS_SP_SLOT) < frame + 16:
+            return self._overlapping_rule
+        return self._rule
 
-    def _add(self, start: int, end: int, state: int) -> InterpreterRange:
-        self._ranges.append(InterpreterRange(self.start + start, self.start + end, state))
-        return self._ranges[-1]
+    def caller_guesses(
+        self, code_range: InterpreterRange, cursor: FrameCursor
+    ) -> list[CallerGuess]:
+        """For an incomplete frame. The most likely guess is first."""
+        cpu, sp, state = self._cpu, int(cursor.sp), code_range.state
+        callers_sp = register(cursor, code_range.sp_register)
+        if state in (states.LINKING, states.LINKED, states.FILLING, states.LEAVING):
+            frame = sp if state == states.LINKING else register(cursor, cpu.frame_pointer)
+            if state == states.FILLING:
+                callers_sp = word(cursor, frame + _CALLERS_SP_SLOT)
+            guess = CallerGuess(self._at_least(callers_sp, frame + 16), frame + 8)
+            guess.fp_slot = frame
+            return [guess]
+        in_register = CallerGuess(self._at_least(callers_sp, sp), 0, code_range.return_register)
+        if state == states.LEFT:
+            return [CallerGuess(callers_sp, sp)]
+        if state == states.RETURNING:
+            # An exception, or the move to compiled code, has more to do before it jumps.
+            later = [via_return_slot(sp + 8 * slot) for slot in range(4)]
+            return [in_register, CallerGuess(sp, 0, code_range.return_register), *later]
+        if state == states.PUSHING_LOCALS or not cpu.pushed_bytes:
+            return [in_register]
+        return [CallerGuess(callers_sp, sp + 8 * slot) for slot in range(5)]
 
-
-def is_frame(cursor: FrameCursor, frame: int, sp: int) -> bool:
-    """Whether `frame` may be the RBP of an interpreted frame which reaches down to `sp`."""
-    extension = word(cursor, frame - 8) - frame
-    return frame % 8 == 0 and frame + BYTECODE_SLOT >= sp and 0 < extension < MAX_EXTENSION_BYTES
-
-
-def caller_guesses(code_range: InterpreterRange, cursor: FrameCursor) -> list[CallerGuess]:
-    """For an incomplete frame. The most likely guess is first."""
-    sp, state = int(cursor.sp), code_range.state
-    callers_sp = register(cursor, code_range.sp_register)
-    in_register = CallerGuess(callers_sp, 0, code_range.return_register)
-    if state == PUSHING_LOCALS:
-        return [in_register]
-    if state in (LINKING, FILLING):
-        frame = sp if state == LINKING else register(cursor, RBP)
-        guess = CallerGuess(callers_sp if frame == sp else word(cursor, frame - 8), frame + 8)
-        guess.rbp_slot = frame
-        return [guess]
-    if state == LEFT:
-        return [CallerGuess(callers_sp, sp)]
-    if state == RETURNING:
-        # An exception, or the move to compiled code, has more to do before it jumps.
-        later = [via_return_slot(sp + 8 * slot) for slot in range(4)]
-        return [in_register, CallerGuess(sp, 0, code_range.return_register), *later]
-    return [CallerGuess(callers_sp, sp + 8 * slot) for slot in range(5)]
-
-
-def _register_in(instruction: bytes) -> int:
-    is_high = len(instruction) > 1 and instruction[0] & 1
-    return BY_ENCODING[(instruction[-1] & 7) + (8 if is_high else 0)]
+    def _at_least(self, callers_sp: int, lowest: int) -> int:
+        return max(callers_sp, lowest) if self._min_extension else callers_sp

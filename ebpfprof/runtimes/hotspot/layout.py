@@ -7,8 +7,6 @@ from typing import Final
 
 from ebpfprof.runtimes.hotspot.memory import PAGE_BYTES, JvmMemory, signed, unsigned
 
-VERSIONS: Final = (17, 21, 25)
-
 _STRUCTS: Final = "gHotSpotVMStructs"
 _TYPES: Final = "gHotSpotVMTypes"
 _STRUCT: Final = "gHotSpotVMStructEntry"
@@ -28,6 +26,13 @@ _MAX_ROWS: Final = 8192
 _MAX_ROW_BYTES: Final = 256
 _ROWS_PER_READ: Final = 64
 _MAX_OFFSET: Final = 1 << 16
+_COUNTED_HEAP_BYTES: Final = 88  # from a CodeHeap's shift to its end, from JDK 11 to at least 28
+_OBJECT_CLASS: Final = (
+    "vmClasses::_klasses[static_cast<int>(vmClassID::Object_klass_knum)]",
+    "SystemDictionary::_well_known_klasses[SystemDictionary::Object_klass_knum]",
+)
+
+ABSENT: Final = -1
 
 
 class VmStructs:
@@ -85,22 +90,44 @@ class VmStructs:
         return text
 
 
-class VmLayout:
-    """All that depends on the JDK's version. Raises KeyError if a field is not exported.
+class BlobAddress:
+    """A field that locates a part of a blob, by its address or by its offset from the blob."""
 
-    Attributes are offsets, except those that end in `_at`, which are link addresses.
+    def __init__(self, structs: VmStructs, address_name: str, *offset_names: str) -> None:
+        self._is_address = address_name in structs.offsets
+        self._field = _first_of(structs.offsets, address_name, *offset_names)
+
+    def read(self, start: int, header: bytes) -> int:
+        if self._is_address:
+            return unsigned(header, self._field, 8)
+        return start + signed(header, self._field, 4)
+
+
+def _first_of(table: dict[str, int], *names: str) -> int:
+    """For a field that has had several names."""
+    for name in names:
+        if name in table:
+            return table[name]
+    raise KeyError(" or ".join(names))
+
+
+class VmLayout:
+    """All that differs between JDKs. Raises KeyError if a field is not exported.
+
+    Attributes are offsets, except those that end in `_at`, which are link addresses. Which fields
+    are exported decides how the JVM is read. `checks` then compares the result with a live JVM.
     """
 
     def __init__(self, structs: VmStructs, version: int) -> None:
         offset, static, size = structs.offsets, structs.statics, structs.sizes
-        # From JDK 25, a blob has offsets instead of addresses, and its debug records are separate.
-        self.is_compact = version >= 25
-        # From JDK 21, compressed numbers avoid the zero byte.
-        self.lowest_byte = 1 if version >= 21 else 0
+        # From JDK 20, compressed numbers avoid the zero byte. The tables do not show this.
+        self.lowest_byte = 1 if version >= 20 else 0
+        # JDK 8 has one code heap. It does not trim the interpreter's buffer, and during a full
+        # collection its interpreted frames hold the index of their bytecode, not its address.
+        self.has_one_heap = "CodeCache::_heap" in static
 
-        self.code_low_at = static["CodeCache::_low_bound"]
-        self.code_high_at = static["CodeCache::_high_bound"]
-        self.code_heaps_at = static["CodeCache::_heaps"]
+        self.code_heaps_at = _first_of(static, "CodeCache::_heaps", "CodeCache::_heap")
+        self.object_class_at = _first_of(static, *_OBJECT_CLASS)
         self.interpreter_at = static["AbstractInterpreter::_code"]
         self.call_stub_return_at = static["StubRoutines::_call_stub_return_address"]
         self.newest_loader_at = static["ClassLoaderDataGraph::_head"]
@@ -114,15 +141,19 @@ class VmLayout:
         self.counter_name = offset["PerfDataEntry::name_offset"]
         self.counter_value = offset["PerfDataEntry::data_offset"]
 
-        self.array_length = offset["GrowableArrayBase::_len"]
+        self.array_length = _first_of(
+            offset, "GrowableArrayBase::_len", "GenericGrowableArray::_len"
+        )
         self.array_data = offset["GrowableArray<int>::_data"]
         self.heap_low = offset["CodeHeap::_memory"] + offset["VirtualSpace::_low_boundary"]
         self.heap_high = offset["CodeHeap::_memory"] + offset["VirtualSpace::_high_boundary"]
         self.heap_map = offset["CodeHeap::_segmap"] + offset["VirtualSpace::_low_boundary"]
         self.heap_shift = offset["CodeHeap::_log2_segment_size"]
-        # These two are not exported. They are only compared with their earlier values.
+        # The next are not exported. They are only compared with their earlier values.
         self.heap_free_list = self.heap_shift + 16
-        self.heap_method_count = self.heap_shift + 72
+        self.heap_bytes = size["CodeHeap"]
+        is_counted = self.heap_bytes - self.heap_shift == _COUNTED_HEAP_BYTES
+        self.heap_method_count = self.heap_shift + 72 if is_counted else ABSENT
         self.block_bytes = size["HeapBlock"]
         self.block_is_used = offset["HeapBlock::Header::_used"]
 
@@ -137,7 +168,7 @@ class VmLayout:
         self.blob_size = offset["CodeBlob::_size"]
         self.frame_words = offset["CodeBlob::_frame_size"]
         self.oop_maps = offset["CodeBlob::_oop_maps"]
-        self.oop_map_count = offset["ImmutableOopMapSet::_count"]
+        self.oop_map_count = _first_of(offset, "ImmutableOopMapSet::_count", "OopMapSet::_om_count")
         self.nmethod_bytes = size["nmethod"]
         self.compile_id = offset["nmethod::_compile_id"]
         self.stubs = offset["nmethod::_stub_offset"]
@@ -148,41 +179,64 @@ class VmLayout:
         self.descriptor_bytes = size["PcDesc"]
         self.descriptor_pc = offset["PcDesc::_pc_offset"]
         self.descriptor_scope = offset["PcDesc::_scope_decode_offset"]
-        self.metadata_size = self.relocation_size = self.records = self.records_size = 0
-        self.descriptors_end = 0
-        if self.is_compact:
-            self.method = offset["nmethod::_method"]
-            self.code = offset["CodeBlob::_code_offset"]
-            self.entry = offset["nmethod::_verified_entry_offset"]
-            self.deopt_handler = offset["nmethod::_deopt_handler_offset"]
-            self.handle_deopt_handler = offset["nmethod::_deopt_mh_handler_offset"]
-            self.scopes = offset["nmethod::_scopes_data_offset"]
-            self.metadata = offset["CodeBlob::_mutable_data"]
+        self.method = _first_of(offset, "nmethod::_method", "CompiledMethod::_method")
+        self.code = BlobAddress(structs, "CodeBlob::_code_begin", "CodeBlob::_code_offset")
+        self.has_entry_offset = "nmethod::_verified_entry_offset" in offset  # from the code
+        self.entry = _first_of(
+            offset, "nmethod::_verified_entry_offset", "nmethod::_verified_entry_point"
+        )
+        self.deopt_handler = BlobAddress(
+            structs,
+            "CompiledMethod::_deopt_handler_begin",
+            "nmethod::_deopt_handler_entry_offset",
+            "nmethod::_deopt_handler_offset",
+            "nmethod::_deoptimize_offset",
+        )
+        # Up to JDK 25, a call of a method handle has its own.
+        names = (
+            "CompiledMethod::_deopt_mh_handler_begin",
+            "nmethod::_deopt_mh_handler_offset",
+            "nmethod::_deoptimize_mh_offset",
+        )
+        has_own = any(name in offset for name in names)
+        self.handle_deopt_handler = BlobAddress(structs, *names) if has_own else self.deopt_handler
+
+        # From JDK 23 the descriptors and scopes are outside the blob, and from 25 the metadata.
+        self.scopes = BlobAddress(
+            structs, "CompiledMethod::_scopes_data_begin", "nmethod::_scopes_data_offset"
+        )
+        self.records = offset.get("nmethod::_immutable_data", ABSENT)
+        self.records_end = offset[
+            "nmethod::_dependencies_offset"
+            if self.records == ABSENT
+            else "nmethod::_immutable_data_size"
+        ]
+        self.blob_data = offset["CodeBlob::_data_offset"]
+        self.metadata = _first_of(offset, "CodeBlob::_mutable_data", "nmethod::_metadata_offset")
+        self.metadata_size = self.relocation_size = ABSENT
+        if "CodeBlob::_mutable_data" in offset:
             self.metadata_size = offset["CodeBlob::_mutable_data_size"]
             self.relocation_size = offset["CodeBlob::_relocation_size"]
-            self.records = offset["nmethod::_immutable_data"]
-            self.records_size = offset["nmethod::_immutable_data_size"]
-        else:
-            self.method = offset["CompiledMethod::_method"]
-            self.code = offset["CodeBlob::_code_begin"]
-            self.entry = offset["nmethod::_verified_entry_point"]
-            self.deopt_handler = offset["CompiledMethod::_deopt_handler_begin"]
-            self.handle_deopt_handler = offset["CompiledMethod::_deopt_mh_handler_begin"]
-            self.scopes = offset["CompiledMethod::_scopes_data_begin"]
-            self.metadata = offset["nmethod::_metadata_offset"]
-            self.descriptors_end = offset["nmethod::_dependencies_offset"]
 
         self.method_body = offset["Method::_constMethod"]
         self.body_bytes = size["ConstMethod"]
         self.body_words = offset["ConstMethod::_constMethod_size"]
         self.body_pool = offset["ConstMethod::_constants"]
-        self.body_flags = offset["ConstMethod::_flags" + ("._flags" if version >= 21 else "")]
+        self.body_flags = _first_of(offset, "ConstMethod::_flags._flags", "ConstMethod::_flags")
         self.body_code_size = offset["ConstMethod::_code_size"]
         self.body_name = offset["ConstMethod::_name_index"]
         self.body_signature = offset["ConstMethod::_signature_index"]
         self.pool_bytes = size["ConstantPool"]
         self.pool_class = offset["ConstantPool::_pool_holder"]
-        self.pool_file = offset["ConstantPool::_source_file_name_index"]
+        # The index of a class's file name is in its pool from JDK 15, and before that in the class.
+        self.is_file_in_pool = "ConstantPool::_source_file_name_index" in offset
+        self.file_index = _first_of(
+            offset,
+            "ConstantPool::_source_file_name_index",
+            "InstanceKlass::_source_file_name_index",
+        )
+        self.class_methods = offset["InstanceKlass::_methods"]
+        self.first_method = offset["Array<Method*>::_data"]
         self.class_name = offset["Klass::_name"]
         self.symbol_length = offset["Symbol::_length"]
         self.symbol_text = offset["Symbol::_body"]

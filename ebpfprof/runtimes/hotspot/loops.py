@@ -9,9 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Final
 
-from ebpfprof.native import i64
-from ebpfprof.runtimes.hotspot.machine_code import instruction_end
-from ebpfprof.runtimes.hotspot.memory import signed
+from ebpfprof.runtimes.hotspot.cpu import JvmCpu
 
 _MAX_LOOP_BLOCKS: Final = 100_000  # over all loops of one method
 
@@ -19,20 +17,10 @@ Scopes = frozenset[int]
 NO_SCOPES: Final[Scopes] = frozenset()
 
 
-def is_poll(code: bytes, at: int) -> bool:
-    """test %eax, (REG)"""
-    if not 0 <= at < len(code) - 2:
-        return False
-    if code[at] == 0x41:
-        at += 1
-    return code[at] == 0x85 and code[at + 1] & 0xB8 == 0
-
-
 class FlowGraph:
     """Basic blocks, by their offsets. Jump tables and exceptions are not followed."""
 
-    def __init__(self, code: bytes, entry: int, is_trap: Callable[[int], bool]) -> None:
-        branches = _branches(code, is_trap)
+    def __init__(self, branches: dict[int, list[int]], entry: int) -> None:
         targets = {target for each in branches.values() for target in each}
         self.starts = sorted({0, entry, *branches, *targets})
         self._successors = {
@@ -89,14 +77,21 @@ class PolledLoops:
     """`records` are scopes by offset in `code`. `is_trap` is asked about the targets of calls."""
 
     def __init__(
-        self, code: bytes, entry: int, records: dict[int, int], is_trap: Callable[[int], bool]
+        self,
+        cpu: JvmCpu,
+        code: bytes,
+        entry: int,
+        records: dict[int, int],
+        is_trap: Callable[[int], bool],
     ) -> None:
-        flow = FlowGraph(code, entry, is_trap)
-        polls = {flow.block_at(at) for at in records if is_poll(code, at)}
+        flow = FlowGraph(cpu.branches(code, is_trap), entry)
+        polls = {flow.block_at(at) for at in records if cpu.is_poll(code, at)}
         scopes: dict[int, list[int]] = {}
         for at, scope in records.items():
             # A call's record is at its return address, which may start another block.
-            scopes.setdefault(flow.block_at(at if is_poll(code, at) else at - 1), []).append(scope)
+            scopes.setdefault(flow.block_at(at if cpu.is_poll(code, at) else at - 1), []).append(
+                scope
+            )
         self._starts = flow.starts
         self._scopes: dict[int, Scopes] = {}
         inner: set[int] = set()
@@ -123,40 +118,3 @@ def _ends_in_poll(flow: FlowGraph, block: int, own: set[int], polls: set[int]) -
             break
         block = flow.predecessors[block][0]
     return False
-
-
-def _branches(code: bytes, is_trap: Callable[[int], bool]) -> dict[int, list[int]]:
-    """Where control goes from each instruction that ends a block, by the offset past it."""
-    branches: dict[int, list[int]] = {}
-    has_trap_request = False
-    at: i64 = 0
-    while end := instruction_end(code, at):
-        opcode, past = code[at], int(end)
-        targets: list[int] | None = None
-        if opcode & 0xF0 == 0x70:
-            targets = [past, past + signed(code, past - 1, 1)]
-        elif opcode == 0x0F and code[at + 1] & 0xF0 == 0x80:
-            targets = [past, past + signed(code, past - 4, 4)]
-        elif opcode in (0xE9, 0xEB):
-            targets = [past + signed(code, at + 1, end - at - 1)]
-        elif opcode in (0xC3, 0xCC, 0xF4) or _is_indirect_jump(code, at):  # ret, int3, hlt
-            targets = []
-        elif opcode == 0xBE:  # mov $N, %esi
-            has_trap_request = True
-        elif opcode == 0xE8 and has_trap_request:
-            # An uncommon trap never returns, and unrelated code follows it.
-            has_trap_request = False
-            if is_trap(past + signed(code, past - 4, 4)):
-                targets = []
-        if targets is not None:
-            branches[past] = [target for target in targets if 0 <= target < len(code)]
-            has_trap_request = False
-        at = end
-    branches.setdefault(int(at), [])
-    return branches
-
-
-def _is_indirect_jump(code: bytes, at: i64) -> bool:
-    if code[at] & 0xF0 == 0x40:
-        at += 1
-    return code[at] == 0xFF and code[at + 1] & 0x38 == 0x20

@@ -163,6 +163,9 @@ class JavaMethod(CachedObject):
         self.sites: dict[int, Site] = {}  # of its interpreted frames, by bytecode index
         self._lines = lines
 
+    def first_index_with_line(self) -> int:
+        return int(read_i32_le(self._lines, 0)) if self._lines else NO_INDEX
+
     def line_at(self, index: i64) -> Line:
         """As in the JVM: the first line that starts at the index, or else the last before it."""
         best: i64 = -1
@@ -203,7 +206,7 @@ class MethodCache:
             return None
         validator, method = self._validator, self._methods.get(address)
         if method is None or not self._is_valid(method, 0 < in_use_since <= method.checked_at):
-            method = self._read_method(address)
+            method = self.read(address)
             if method is None:
                 return None
             validator.track(method)
@@ -221,7 +224,8 @@ class MethodCache:
             method, is_confirmed
         )
 
-    def _read_method(self, address: int) -> JavaMethod | None:
+    def read(self, address: int) -> JavaMethod | None:
+        """The method that is there now."""
         layout, memory, fingerprint = self._layout, self._memory, Fingerprint()
         at = address + layout.method_body
         start = _pointer(at, memory.read(at, 8), fingerprint)
@@ -255,8 +259,12 @@ class MethodCache:
             return known
         header, fingerprint = self._memory.read(pool, layout.pool_bytes), Fingerprint()
         at = layout.pool_class
-        name_at = _pointer(pool + at, header[at : at + 8], fingerprint) + layout.class_name
-        file_at = self._slot(pool, unsigned(header, layout.pool_file, 2))
+        holder = _pointer(pool + at, header[at : at + 8], fingerprint)
+        if layout.is_file_in_pool:
+            file_index = unsigned(header, layout.file_index, 2)
+        else:
+            file_index = unsigned(self._memory.read(holder + layout.file_index, 2), 0, 2)
+        name_at, file_at = holder + layout.class_name, self._slot(pool, file_index)
         read = self._memory.read_each([(name_at, 8), (file_at, 8)])
         symbols = _pointer(name_at, read[0], fingerprint), unsigned(read[1], 0, 8)
         texts = self._memory.read_each(_symbol_ranges(symbols))

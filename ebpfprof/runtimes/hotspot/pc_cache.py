@@ -8,22 +8,16 @@ from mypy_extensions import mypyc_attr
 
 from ebpfprof.int_map import IntMap
 from ebpfprof.profile.model import Function, Line
-from ebpfprof.runtimes.hotspot import machine_code
 from ebpfprof.runtimes.hotspot.code_cache import (
     NO_SCOPE,
     CodeBlob,
     Nmethod,
     shared_calls,
 )
-from ebpfprof.runtimes.hotspot.loops import NO_SCOPES, PolledLoops, Scopes, is_poll
-from ebpfprof.runtimes.hotspot.machine_code import (
-    LONGEST_CALL,
-    PROLOGUE_BYTES,
-    FrameDepth,
-    Prologue,
-)
+from ebpfprof.runtimes.hotspot.cpu import AHEAD_BYTES, PROLOGUE_BYTES, FrameDepth
+from ebpfprof.runtimes.hotspot.loops import NO_SCOPES, PolledLoops, Scopes
 from ebpfprof.runtimes.hotspot.methods import NO_INDEX, JavaMethod, ScopeFrame
-from ebpfprof.runtimes.hotspot.rules import UNREADABLE, sized_rule
+from ebpfprof.runtimes.hotspot.rules import UNREADABLE
 from ebpfprof.runtimes.hotspot.vm import Vm
 from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION, MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule
@@ -79,6 +73,7 @@ class PcInfo:
 class PcCache:
     def __init__(self, vm: Vm) -> None:
         self._vm = vm
+        self._cpu = vm.cpu
         self._returns: IntMap[PcInfo] = IntMap()
         self._interrupted: IntMap[PcInfo] = IntMap()
         self._rules: dict[int, Rule] = {}
@@ -128,8 +123,9 @@ class PcCache:
 
     def call_target(self, info: PcInfo) -> int:
         if info.call_target == _NOT_READ:
-            before = self._vm.memory.read(info.pc - LONGEST_CALL, LONGEST_CALL)
-            info.call_target = machine_code.call_target(before, info.pc)
+            size = self._cpu.call_bytes
+            target = self._cpu.call_target(self._vm.memory.read(info.pc - size, size), info.pc)
+            info.call_target = self._past_trampoline(info.blob, target)
         return info.call_target
 
     def ahead(self, info: PcInfo) -> bytes:
@@ -246,7 +242,7 @@ class PcCache:
         return self._context.make_site(_PATH, lines, UNREADABLE)
 
     def _describe(self, info: PcInfo, blob: Nmethod, is_interrupted: bool) -> None:
-        pc, info.is_in_wrapper = info.pc, blob.is_wrapper
+        cpu, pc, info.is_in_wrapper = self._cpu, info.pc, blob.is_wrapper
         is_handler = pc in (blob.deopt_handler, blob.handle_deopt_handler)
         if is_handler and not (is_interrupted or blob.is_wrapper):
             info.is_deoptimised = True
@@ -257,19 +253,19 @@ class PcCache:
         if depth is not None:
             info.scope = NO_SCOPE
         elif info.is_described:
-            depth = (blob.frame_bytes - 8, True)
+            depth = (blob.frame_bytes - 8 + cpu.extra_bytes_in_call(self._vm.memory.read, pc), True)
         else:
-            depth = machine_code.depth_from_code_ahead(self._code_from(pc, blob), blob.frame_bytes)
+            depth = cpu.depth_from_code_ahead(self._code_from(pc, blob), blob.frame_bytes)
             if not (blob.records_all_pcs or blob.is_wrapper):
                 info.earlier_scope = blob.scope_before(pc + 1 if is_interrupted else pc)
                 info.awaits_loops = True
         if is_interrupted and not blob.is_wrapper and blob.call_stubs <= pc < blob.handlers:
-            depth, info.site = (0, False), self.plain_site("static call stub")
-        info.depth, has_saved_rbp = max(depth[0], 0), depth[1]
-        key = 2 * info.depth + int(has_saved_rbp)
+            depth, info.site = cpu.no_frame, self.plain_site("static call stub")
+        info.depth, has_record = max(depth[0], cpu.no_frame[0]), depth[1]
+        key = 2 * info.depth + int(has_record)
         info.rule = self._rules.get(key)
         if info.rule is None:
-            info.rule = self._rules[key] = sized_rule(info.depth + 8, has_saved_rbp)
+            info.rule = self._rules[key] = cpu.sized_rule(info.depth + 8, has_record)
 
     def _count_for_loops(self, info: PcInfo, is_interrupted: bool) -> None:
         blob = info.blob
@@ -293,11 +289,21 @@ class PcCache:
         if not inlined or size > _MAX_SEARCHED_BYTES:
             return None
         code = self._vm.memory.read(blob.entry, size)
-        if not any(is_poll(code, at) for at in inlined):
+        if not any(self._cpu.is_poll(code, at) for at in inlined):
             return None
         blob.kept_bytes += size
         entry = blob.osr_entry - blob.entry if blob.entry < blob.osr_entry < blob.end else 0
-        return PolledLoops(code, entry, records, lambda at: self._is_trap(blob.entry + at))
+        return PolledLoops(
+            self._cpu,
+            code,
+            entry,
+            records,
+            lambda at: self._is_trap(self._past_trampoline(blob, blob.entry + at)),
+        )
+
+    def _past_trampoline(self, blob: CodeBlob, target: int) -> int:
+        is_own = blob.contains(target)
+        return self._cpu.trampoline_target(self._vm.memory.read, target) if is_own else target
 
     def _is_trap(self, address: int) -> bool:
         """The VM has one such routine, and never moves it."""
@@ -308,17 +314,19 @@ class PcCache:
         return address == self._trap
 
     def _code_from(self, pc: int, blob: CodeBlob) -> bytes:
-        return self._vm.memory.read(pc, min(machine_code.AHEAD_BYTES, blob.end - pc))
+        return self._vm.memory.read(pc, min(AHEAD_BYTES, blob.end - pc))
 
     def _depth_on_entry(self, blob: Nmethod, pc: int) -> FrameDepth | None:
         if pc < blob.entry or not blob.frame_bytes:
-            return (0, False)
+            return self._cpu.no_frame
         entry = blob.osr_entry if blob.entry < blob.osr_entry <= pc else blob.entry
         if pc - entry >= PROLOGUE_BYTES:
             return None
         if blob.prologue is None or blob.prologue.entry != entry:
-            blob.prologue = Prologue(entry, self._vm.memory.read_some(entry, PROLOGUE_BYTES))
-        return blob.prologue.depth_at(pc - entry, blob.frame_bytes)
+            blob.prologue = self._cpu.prologue(
+                entry, self._vm.memory.read_some(entry, PROLOGUE_BYTES)
+            )
+        return self._cpu.depth_in(blob.prologue, pc, blob.frame_bytes)
 
 
 def _shared_by_all(blob: Nmethod, scopes: Scopes) -> list[ScopeFrame]:

@@ -7,9 +7,10 @@ from struct import Struct
 from typing import Final
 
 from ebpfprof.events import Mapped
-from ebpfprof.runtimes.hotspot.code_cache import CodeCache, read_heaps
+from ebpfprof.runtimes.hotspot.code_cache import CodeCache, CodeHeap, read_heaps
+from ebpfprof.runtimes.hotspot.cpu import JvmCpu
 from ebpfprof.runtimes.hotspot.interpreter import TemplateInterpreter
-from ebpfprof.runtimes.hotspot.layout import VmLayout
+from ebpfprof.runtimes.hotspot.layout import ABSENT, VmLayout
 from ebpfprof.runtimes.hotspot.memory import CacheValidator, JvmMemory, Range, unsigned
 from ebpfprof.runtimes.hotspot.methods import MethodCache
 
@@ -23,15 +24,23 @@ _MAX_COUNTER_BYTES: Final = 1 << 21
 
 # The next, name, start and end of a StubCodeDesc. The JVM's list has the newest first.
 _STUB: Final = Struct("<Q8xQQQ")
+_NUMBERED_STUB: Final = Struct("<Q8xQ8xQQ")
 _MAX_STUBS: Final = 4096
+
+# Variables that are not exported, and that a stripped library therefore lacks. None is essential.
+_STUB_LIST: Final = "_ZN12StubCodeDesc5_listE"
+_STUB_COUNT: Final = "_ZN12StubCodeDesc6_countE"  # in JDK 8, whose stubs have a number
+_NMETHOD_COUNT: Final = "_ZN9CodeCache19_number_of_nmethodsE"  # in JDK 8
+OPTIONAL_SYMBOLS: Final = (_STUB_LIST, _STUB_COUNT, _NMETHOD_COUNT)
 
 
 class StubNames:
     """Names the routines that share a blob, such as the intrinsics for copying and hashing."""
 
-    def __init__(self, memory: JvmMemory, list_at: int) -> None:
+    def __init__(self, memory: JvmMemory, symbols: dict[str, int]) -> None:
         self._memory = memory
-        self._list_at = list_at  # 0 if the library is stripped
+        self._list_at = symbols.get(_STUB_LIST, 0)
+        self._record = _NUMBERED_STUB if _STUB_COUNT in symbols else _STUB
         self._newest = 0
         self._stubs: list[tuple[int, int, int]] = []  # start, end and name; sorted
 
@@ -57,8 +66,9 @@ class StubNames:
         for _ in range(_MAX_STUBS - len(self._stubs)):
             if address in (0, known):
                 break
-            record = self._memory.read(address, _STUB.size) or bytes(_STUB.size)
-            following, name, start, end = _STUB.unpack(record)
+            size = self._record.size
+            record = self._memory.read(address, size) or bytes(size)
+            following, name, start, end = self._record.unpack(record)
             if end:  # 0 while it is being generated
                 newest = newest or address
                 self._stubs.append((start, end, name))
@@ -72,17 +82,26 @@ class Vm:
     """One running JVM, and the caches of what has been read from it."""
 
     def __init__(
-        self, memory: JvmMemory, layout: VmLayout, libjvm: Mapped, load_bias: int, stub_list_at: int
+        self,
+        memory: JvmMemory,
+        layout: VmLayout,
+        cpu: JvmCpu,
+        libjvm: Mapped,
+        load_bias: int,
+        optional_symbols: dict[str, int],
     ) -> None:
+        symbols = {name: load_bias + address for name, address in optional_symbols.items()}
         self.memory = memory
+        self.cpu = cpu
+        self.may_save_indexes = layout.has_one_heap  # in place of the addresses of bytecodes
         self._libjvm_start, self._libjvm_end = libjvm.start, libjvm.end
-        self._code_low = memory.word(load_bias + layout.code_low_at)
-        self._code_high = memory.word(load_bias + layout.code_high_at)
         self.call_stub_return = memory.word(load_bias + layout.call_stub_return_at)
         queue = memory.word(load_bias + layout.interpreter_at)
-        self.interpreter = TemplateInterpreter(memory, layout, queue)
-        self.stub_names = StubNames(memory, stub_list_at and load_bias + stub_list_at)
+        self.interpreter = TemplateInterpreter(memory, layout, cpu, queue)
+        self.stub_names = StubNames(memory, symbols)
         heaps = read_heaps(memory, layout, memory.word(load_bias + layout.code_heaps_at))
+        self._code_low = min([heap.low for heap in heaps] or [0])
+        self._code_high = max([heap.high for heap in heaps] or [0])
 
         object_heap = memory.word(load_bias + layout.object_heap_at)
         full_collections = object_heap + layout.full_collections
@@ -96,14 +115,7 @@ class Vm:
         # The interpreter's heap changes constantly, with the compilers' scratch buffers. If there
         # are other heaps, it has no methods.
         others = [heap for heap in heaps if not heap.low <= self.interpreter.start < heap.high]
-        addresses = [heap.address for heap in others or heaps]
-        populations = [address + layout.heap_method_count for address in addresses]
-        states: list[Range] = []
-        for address, population in zip(addresses, populations, strict=True):
-            states += [(address + layout.heap_free_list, _FREE_LIST_BYTES), (population, 4)]
-        self.code_validator = CacheValidator(
-            memory, unloadings, populations, states, heaps_may_have_freed
-        )
+        self.code_validator = _code_validator(memory, layout, others or heaps, unloadings, symbols)
         self.methods = MethodCache(memory, layout, self.class_validator)
         self.code_cache = CodeCache(memory, layout, heaps, self.code_validator)
 
@@ -117,6 +129,25 @@ class Vm:
 
     def has_library_at(self, pc: int) -> bool:
         return self._libjvm_start <= pc < self._libjvm_end
+
+
+def _code_validator(
+    memory: JvmMemory,
+    layout: VmLayout,
+    heaps: list[CodeHeap],
+    unloadings: int,
+    symbols: dict[str, int],
+) -> CacheValidator:
+    states: list[Range] = []
+    if layout.heap_method_count == ABSENT:  # then any change in a heap's record may be a free
+        size = layout.heap_bytes - layout.heap_free_list
+        states = [(heap.address + layout.heap_free_list, size) for heap in heaps]
+        total = [symbols[_NMETHOD_COUNT]] if _NMETHOD_COUNT in symbols else []
+        return CacheValidator(memory, unloadings, total, states)
+    populations = [heap.address + layout.heap_method_count for heap in heaps]
+    for heap, population in zip(heaps, populations, strict=True):
+        states += [(heap.address + layout.heap_free_list, _FREE_LIST_BYTES), (population, 4)]
+    return CacheValidator(memory, unloadings, populations, states, heaps_may_have_freed)
 
 
 def heaps_may_have_freed(before: bytes, after: bytes) -> bool:
@@ -140,6 +171,8 @@ def heaps_may_have_freed(before: bytes, after: bytes) -> bool:
 
 def has_started(memory: JvmMemory, layout: VmLayout, load_bias: int) -> bool:
     """Whether all that a Vm reads once is in place. The interpreter is generated last."""
+    if layout.has_one_heap:  # the first class is loaded after that
+        return memory.word(load_bias + layout.object_class_at) != 0
     queue = memory.word(load_bias + layout.interpreter_at)
     end, limit = memory.int32(queue + layout.queue_end), memory.int32(queue + layout.queue_limit)
     return end > 0 and limit - end < _MAX_TRIMMED_SLACK

@@ -45,7 +45,7 @@ public class Billing {
         if (arguments.length > 0) {
             Class<?>[] other = {AutoCloseable.class};
             ((AutoCloseable) Proxy.newProxyInstance(loader, other, (p, m, a) -> null)).close();
-            Thread.class.getMethod("onSpinWait").invoke(null);
+            Thread.class.getMethod("yield").invoke(null);
         }
         Method serve = Billing.class.getMethod("serve");
         Class<?>[] runnable = {Runnable.class};

@@ -17,12 +17,12 @@ public class Chain {
 
     static native void callBack(int steps);
 
-    static native void claimVersion(int version);
+    static native void pretend(String change);
 
     public static void main(String[] arguments) throws Throwable {
         System.load(System.getProperty("natives"));
-        if (Integer.getInteger("version") != null) claimVersion(Integer.getInteger("version"));
-        int last = switch (arguments[0]) { case "sleep" -> SLEEP; case "allocate" -> ALLOCATE; default -> STEPS; };
+        if (arguments.length > 1) pretend(arguments[1]);
+        int last = arguments[0].equals("sleep") ? SLEEP : arguments[0].equals("allocate") ? ALLOCATE : STEPS;
         IntConsumer lambda = steps -> outer(steps);
         for (int round = -WARM_UP; ; round++)
             lambda.accept(round < -1 ? 0 : round < 0 ? TELL : last);

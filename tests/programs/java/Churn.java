@@ -1,6 +1,9 @@
 package demo;
 
+import java.lang.reflect.Constructor;
 import java.nio.charset.StandardCharsets;
+import java.nio.file.Files;
+import java.nio.file.Paths;
 import java.util.function.LongUnaryOperator;
 
 /** Deoptimises and unloads code while a profiler runs. */
@@ -13,7 +16,7 @@ public class Churn {
             for (int n = 0; n < 30_000; n++) assuming(new Only(), false);
             assuming(new Only(), true);
         }
-        byte[] pattern = Churn.class.getResourceAsStream("Made0000.class").readAllBytes();
+        byte[] pattern = Files.readAllBytes(Paths.get(Churn.class.getResource("Made0000.class").toURI()));
         System.out.println("ready");
         while (System.in.available() == 0) sum++;
         for (int number = 1; ; number++) {
@@ -35,7 +38,7 @@ public class Churn {
         LongUnaryOperator copy(byte[] pattern, String number) throws Exception {
             String text = new String(pattern, StandardCharsets.ISO_8859_1).replace("0000", number);
             byte[] bytes = text.getBytes(StandardCharsets.ISO_8859_1);
-            var make = defineClass(null, bytes, 0, bytes.length).getDeclaredConstructor();
+            Constructor<?> make = defineClass(null, bytes, 0, bytes.length).getDeclaredConstructor();
             make.setAccessible(true);
             return (LongUnaryOperator) make.newInstance();
         }

@@ -62,15 +62,15 @@ public class Workout {
 
     static void apartThird(String exercise) throws Throwable {
         switch (exercise) {
-            case "calls" -> apartCalls();
-            case "adapters" -> apartAdapters();
-            case "handles" -> apartHandles();
-            case "intrinsics" -> apartIntrinsics();
-            case "exceptions" -> apartExceptions();
-            case "garbage" -> apartGarbage();
-            case "polls" -> apartPolls();
-            case "yields" -> apartYields();
-            default -> throw new IllegalArgumentException(exercise);
+            case "calls": apartCalls(); break;
+            case "adapters": apartAdapters(); break;
+            case "handles": apartHandles(); break;
+            case "intrinsics": apartIntrinsics(); break;
+            case "exceptions": apartExceptions(); break;
+            case "garbage": apartGarbage(); break;
+            case "polls": apartPolls(); break;
+            case "yields": apartYields(); break;
+            default: throw new IllegalArgumentException(exercise);
         }
     }
 

@@ -43,16 +43,33 @@ JNIEXPORT void Java_demo_Chain_callBack(JNIEnv *env, jclass chain, jint steps)
 	(*env)->CallStaticVoidMethod(env, chain, method, steps);
 }
 
-/* Changes the version number in this JVM's exported tables. */
-JNIEXPORT void Java_demo_Chain_claimVersion(JNIEnv *env, jclass chain, jint version)
-{
-	struct row {
-		const char *type, *field, *field_type;
-		long is_static, offset;
-		int *address;
-	} *row = *(struct row **)dlsym(RTLD_DEFAULT, "gHotSpotVMStructs");
+struct row {
+	const char *type, *field, *field_type;
+	long is_static, offset;
+	int *address;
+};
 
-	while (strcmp(row->field, "_vm_major_version"))
+static struct row *exported(const char *type, const char *field)
+{
+	struct row *row = *(struct row **)dlsym(RTLD_DEFAULT, "gHotSpotVMStructs");
+
+	while (strcmp(row->type, type) || strcmp(row->field, field))
 		row++;
-	*row->address = version;
+	return row;
+}
+
+/* Changes this JVM's exported tables, as a later release might. The JVM does not use them. */
+JNIEXPORT void Java_demo_Chain_pretend(JNIEnv *env, jclass chain, jstring argument)
+{
+	const char *change = (*env)->GetStringUTFChars(env, argument, NULL);
+
+	*exported("Abstract_VM_Version", "_vm_major_version")->address = 99;
+	if (!strcmp(change, "renamed"))
+		exported("ConstMethod", "_name_index")->field = "_name";
+	else if (!strcmp(change, "methods"))
+		exported("ConstMethod", "_name_index")->offset += 2;
+	else if (!strcmp(change, "code"))
+		exported("CodeHeap", "_segmap")->offset = 0;
+	else if (!strcmp(change, "interpreter"))
+		exported("InterpreterCodelet", "_description")->offset = 8;
 }
