@@ -38,6 +38,7 @@ _STV_DEFAULT: Final = 0  # hidden symbols are made local by the linker, and may 
 _SHN_UNDEF: Final = 0
 _MAX_SYMBOLS_BYTES: Final = 256 << 20
 _MAX_NAME_BYTES: Final = 1 << 16
+_MAX_MATCHES: Final = 4096
 _MAX_NAME_OFFSETS: Final = 1 << 16  # for one name
 _MAPPING_SYMBOLS: Final = ("$a", "$t", "$x", "$d")
 
@@ -156,8 +157,17 @@ class SymbolTable:
         return named
 
     def find(self, names: Iterable[str]) -> dict[str, tuple[int, int]]:
-        strings, found = self.strings(), {}
+        strings = self.strings()
         wanted = {offset: name for name in names for offset in _offsets_of(name, strings)}
+        return self._find_offsets(wanted)
+
+    def find_matching(self, pattern: re.Pattern[bytes]) -> dict[str, tuple[int, int]]:
+        """Like `find`, for many names in one pass. A match must end at the end of a name."""
+        matches = islice(pattern.finditer(self.strings()), _MAX_MATCHES)
+        return self._find_offsets({each.start(): each[0].decode("latin-1") for each in matches})
+
+    def _find_offsets(self, wanted: dict[int, str]) -> dict[str, tuple[int, int]]:
+        found = {}
         for rows in self._pieces(ParseBudget()) if wanted else ():
             for at in range(0, i64(len(rows)), self._row_bytes):
                 name = wanted.get(_word(rows, at, 4))

@@ -1,51 +1,51 @@
-"""Real Nodes, on a chain of JavaScript and C that is known by construction."""
+"""Real Nodes with no flags for profilers, on chains that are known by construction."""
 
-import os
+import random
 import re
 import shutil
+from collections import Counter
+from contextlib import closing
 from functools import cache
-from struct import pack
+from pathlib import Path
 
 import pytest
 
-from support.jits import (
-    SOURCES,
+from ebpfprof.events import CLOCK_PID, gather_singly
+from ebpfprof.pipeline.loop import Pipeline
+from ebpfprof.pipeline.mode import mode_for
+from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
+from ebpfprof.rawfile.files import SavedFiles
+from ebpfprof.rawfile.reader import RawReader
+
+from support.jits import assert_complete_and_named, in_container, replayed, spawn_jit
+from support.node import (
+    CALLERS,
+    MAP_FLAGS,
+    NEWEST,
+    SCRIPTS,
+    SPINNING,
+    VERSIONS,
     assert_chain,
-    assert_complete_and_named,
-    assert_in_every_mode,
     chains,
-    files_of,
-    in_container,
-    misplaced,
-    replayed,
-    spawn_jit,
+    node,
 )
-from support.profiler import EBPFPROF, Profiler
+from support.profiler import EBPFPROF, Profiler, let_spin, wait_until
+from support.profiles import Recorded
+from support.released import install_release
 from support.reuse import assert_reuse_is_exact
-from support.runtimes import conda, matrix
+from support.runtimes import matrix
 from support.tools import run, tool
 
 pytestmark = pytest.mark.live
 
-SCRIPT = SOURCES / "chain.js"
-VERSIONS = ["18", "20", "22", "24", "26"]
-NEWEST = VERSIONS[-1]
-CALLERS = ("main", "outer", "each", "middle", "addon_call", "inner", "addon_forward")
-SPINNING = (*CALLERS, "native_spin", "native_leaf")
-# A function that V8 has inlined has no frame.
-NO_INLINING = "--max-inlined-bytecode-size=0"
-FLAGS = ("--perf-basic-prof", "--interpreted-frames-native-stack")
-WITH_MAPS = ("--jit-maps", "on")
+FOR_EVER_MS = 600_000
+NATIVES = "--allow-natives-syntax"
+TIERS = ("interpreted", "baseline", "maglev", "turbofan", "inlined")
 
 each_version = pytest.mark.parametrize("version", matrix(*VERSIONS, default=[NEWEST]))
-
-
-def node(version=NEWEST):
-    return conda(f"nodejs={version}") / "bin" / "node"
-
-
-def is_own(name):
-    return name in CALLERS or name.startswith("native_")
+each_build = pytest.mark.parametrize(
+    "version", matrix(*VERSIONS, "host", "debian", default=[NEWEST, "20"])
+)
 
 
 @pytest.fixture(scope="session")
@@ -56,145 +56,280 @@ def addon(build):
 
 @pytest.fixture(scope="session")
 def chain(addon):
-    def arguments(action="spin", amount=1_000_000, ms=300):
-        return NO_INLINING, SCRIPT, addon, action, amount, ms
+    def arguments(action="spin", amount=1_000_000, ms=FOR_EVER_MS):
+        return SCRIPTS / "chain.js", addon, action, amount, ms
 
     return arguments
 
 
 @pytest.fixture(scope="session")
-def recording(tmp_path_factory, chain):
+def attached(tmp_path_factory):
+    """Records a running Node once, with a raw capture beside the profile."""
+
     @cache
-    def record(version):
+    def record(version, *arguments, ms=200):
         with Profiler(tmp_path_factory.mktemp("node"), "libbpf") as profiler:
-            command = node(version), *chain(amount=30_000)
-            return profiler.record(*WITH_MAPS, "--raw", "raw", "--", *command)
+            target = profiler.spawn_ready(*node(version), *arguments)
+            return profiler.record_spinning(target.pid, "-F", 499, "--raw", "raw", ms=ms)
 
     return record
 
 
+@pytest.fixture
+def churning(attached, addon, version):
+    def record(*changes):
+        script = "--expose-gc", NATIVES, SCRIPTS / "churn.js"
+        return attached(version, *script, addon, *changes, ms=400)
+
+    return record
+
+
+@pytest.fixture
+def kinds(attached, version):
+    return attached(version, SCRIPTS / "kinds.js")
+
+
+def raw_of(recorded):
+    return recorded.path.parent / "raw"
+
+
+def assert_lines_of_tiers(recorded, stack):
+    script = SCRIPTS / "tiers.js"
+    lines = ["", *script.read_text().splitlines()]
+    frames = [frame for frame in recorded.source(stack) if frame.name in TIERS]
+    assert tuple(frame.name for frame in frames) == TIERS
+    for frame in frames:
+        assert frame.file == str(script)
+        assert lines[frame.start_line] == f"function {frame.name}() {{"
+        assert lines[frame.line].endswith(f"// the call in {frame.name}")
+    assert "inlined" not in stack.user  # it has no frame of its own
+
+
+@each_build
+def test_every_tier_has_its_file_and_line(attached, addon, version):
+    recorded = attached(version, NATIVES, SCRIPTS / "tiers.js", addon, "spin", ms=100)
+    assert recorded.samples("native_leaf") > 30
+    for stack in recorded.through("native_leaf"):
+        assert (stack.labels["unwind"], stack.user[0]) == ("complete", "_start")
+        assert "Builtins_JSEntry" in stack.user
+        assert_lines_of_tiers(recorded, stack)
+
+
 @each_version
-class TestALaunchedNode:
-    def test_the_chain_is_exact_in_every_tier(self, recording, version):
-        assert_chain(recording(version), SPINNING, is_own)
+class TestUnderCollectionAndDeoptimization:
+    @pytest.mark.parametrize("change", ["deoptimize", "collect"])
+    def test_the_chain_is_exact(self, churning, change):
+        recorded = churning(change)
+        assert_chain(recorded, SPINNING)
+        assert any("Scavenge" in name for stack in recorded.stacks for name in stack.user)
 
-    def test_functions_have_their_files_and_first_lines(self, recording, version):
-        recorded = recording(version)
-        frames = recorded.source(recorded.ending_in("native_leaf")[0])
-        [inner] = [frame for frame in frames if frame.name == "inner"]
-        assert inner.file == str(SCRIPT)
-        assert SCRIPT.read_text().splitlines()[inner.start_line - 1] == "function inner() {"
+    def test_code_that_is_freed_before_it_is_read_gives_a_reason(self, churning):
+        """Optimized code lives for some milliseconds here."""
+        found = chains(churning("deoptimize", "collect"), "native_leaf")
+        assert found.pop(("complete", *SPINNING)) > 20
+        for outcome, *chain in found:
+            assert outcome == "unknown-function"
+            assert chain == [name for name in SPINNING if name in chain]
 
-    def test_reused_frames_are_those_of_a_full_walk(self, recording, version):
-        assert_reuse_is_exact(recording(version).path.parent / "raw")
-
-    def test_a_replay_is_the_same(self, recording, version):
-        recorded = recording(version)
+    def test_a_replay_is_the_same(self, churning):
+        recorded = churning("deoptimize")
         assert replayed(recorded.path.parent).chains() == recorded.chains()
 
-    def test_it_leaves_no_files(self, recording, version):
-        recorded = recording(version)
-        assert not list(recorded.path.parent.glob("*.log"))
-        assert not files_of(recorded.stacks[0].labels["pid"])[0].exists()
 
-    def test_the_typescript_compiler(self, profiler, version, tmp_path):
-        (tmp_path / "empty.ts").write_text("export const length = [1].map(String).length;")
-        tsc = [node(version), tool("tsc"), "--lib", "es5", "--typeRoots", ".", "empty.ts"]
-        recorded = profiler.record(*WITH_MAPS, "-F", 499, "--", *tsc)
-        assert_complete_and_named(recorded)
-        assert recorded.through("checkSourceFile")
+@each_version
+class TestWorkersPatternsAndWebAssembly:
+    def test_workers_keep_their_functions_apart(self, kinds):
+        threads = {
+            name: {stack.labels["tid"] for stack in kinds.stacks if name in names(kinds, stack)}
+            for name in ("counting", "matching", "main")
+        }
+        assert [len(tids) for tids in threads.values()] == [1, 1, 1]
+        assert len(set.union(*threads.values())) == 3
+
+    def test_a_regular_expression_has_its_pattern(self, kinds):
+        chain = ("matching", "RegExp: (a+)+b")
+        assert_chain(kinds, chain, 30, 0.95, chain.__contains__)
+
+    @pytest.mark.parametrize("leaf", ["wasm_leaf", "called_back"])
+    def test_webassembly_is_named(self, kinds, leaf):
+        chain = ("main", "wasm_outer", leaf)
+        assert_chain(kinds, chain, 5, 0.95, chain.__contains__)
+
+
+def names(recorded, stack):
+    return [frame.name for frame in recorded.source(stack)]
+
+
+def test_reused_frames_are_those_of_a_full_walk(attached, chain):
+    assert_reuse_is_exact(raw_of(attached(NEWEST, *chain(amount=30_000))))
 
 
 @each_version
-def test_frames_of_every_shape_keep_their_callers(profiler, version):
-    """V8 moves return addresses, which breaks about one stack in a thousand."""
-    flags = [NO_INLINING, *["--no-maglev-inlining"] * (int(version) > 20)]
-    target = spawn_jit(profiler, node(version), *FLAGS, *flags, SOURCES / "shapes.js")
-    recorded = profiler.record_spinning(target.pid, ms=500)
-    own = re.findall(r"function\*? (\w+)", (SOURCES / "shapes.js").read_text())
-    wrong, total = misplaced(recorded, "main", lambda name: name in own and name)
-    assert total > 300
+def test_frames_of_every_shape_keep_their_callers(attached, version):
+    """In `shapes.js`, `a_b` is called by `a`. V8 moves return addresses, which breaks a few."""
+    recorded = attached(version, SCRIPTS / "shapes.js", ms=700)
+    own = re.findall(r"function\*? (\w+)", (SCRIPTS / "shapes.js").read_text())
+    wrong, total = Counter(), 0
+    for stack in recorded.stacks:
+        chain = [name for name in names(recorded, stack) if name in own]
+        outcome = stack.labels["unwind"]
+        if chain or outcome not in ("complete", "kernel-only"):
+            total += stack.samples
+            callers = [name.rpartition("_")[0] or "main" for name in chain[1:]]
+            if outcome != "complete" or chain != [*callers, chain[-1]] or chain[0] != "main":
+                wrong[outcome, *chain, "|", *stack.user[-3:]] += stack.samples
+    assert total > 250
     assert wrong.total() <= 0.02 * total, wrong
 
 
-def test_waits_allocations_and_traced_calls(profiler, tracer, chain):
-    def spawn(*action):
-        return spawn_jit(profiler, node(), *FLAGS, *chain(*action, 600_000))
-
-    assert_in_every_mode(profiler, tracer, spawn, CALLERS, is_own)
-
-
-def test_in_a_container_from_a_capture_alone(chain, tmp_path):
-    flag, script, addon, *rest = chain()
-    copies = [shutil.copy(path, tmp_path) for path in (script, addon)]
-    command = in_container(tmp_path, node(), flag, *copies, *rest)
-    run(EBPFPROF, *WITH_MAPS, "-F", 999, "--raw", tmp_path / "raw", "--", *command)
-    assert_chain(replayed(tmp_path), SPINNING, is_own)
-
-
 @each_version
-def test_interpreted_functions_that_share_a_trampoline(profiler, chain, version):
-    interpreting = ["--perf-basic-prof", "--no-sparkplug", "--no-opt", *chain(ms=600_000)]
-    target = spawn_jit(profiler, node(version), *interpreting)
-    assert_chain(profiler.record_spinning(target.pid), SPINNING, is_own, 50)
-    assert files_of(target.pid)[0].exists()
+def test_the_typescript_compiler(profiler, version):
+    typescript = Path(tool("tsc")).resolve().parents[1]
+    target = profiler.spawn_ready(*node(version), SCRIPTS / "typecheck.js", typescript)
+    recorded = profiler.record_spinning(target.pid, "-F", 199, ms=1500)
+    assert_complete_and_named(recorded)
+    assert recorded.through("createProgram")
 
 
-def test_a_jitdump_without_a_map(profiler, chain):
-    dumping = [node(), "--perf-prof", FLAGS[1], *chain()]
-    assert_chain(profiler.record("--jit-maps", "off", "--", *dumping), SPINNING, is_own)
+def test_a_thread_that_is_already_blocked(profiler, addon):
+    target = profiler.spawn_ready(*node(), NATIVES, SCRIPTS / "tiers.js", addon, "nap")
+    wait_until(lambda: "nanosleep" in run("cat", f"/proc/{target.pid}/wchan"))
+    recorded = profiler.record("--mode", "wall", "--pid", target.pid, "-d", 0.2)
+    [stack] = recorded.through("native_nap")
+    assert stack.labels["unwind"] == "complete"
+    assert_lines_of_tiers(recorded, stack)
 
 
-def test_without_a_map_there_are_native_frames_and_a_warning(profiler, chain):
-    recorded = profiler.record_spinning(spawn_jit(profiler, node(), *chain(ms=600_000)).pid)
-    found = chains(recorded, "native_leaf", is_own)
-    assert found["no-jit-map", "addon_call", *SPINNING[-3:]] >= max(50, 0.99 * found.total())
-    assert all(stack.user[1] == "_start" for stack in recorded.ending_in("native_leaf"))
-    assert recorded.stderr.count(f"NODE_OPTIONS='{' '.join(FLAGS)}'") == 1
+def test_waits_allocations_and_traced_calls(profiler, tracer, chain):
+    napping = profiler.spawn_ready(*node(), *chain("nap", 2000))
+    waits = profiler.record_spinning(napping.pid, "--mode", "offcpu", ms=10)
+    napping.kill()
+    allocating = profiler.spawn_ready(*node(), *chain("allocate", 1 << 20))
+    heap = profiler.record_spinning(allocating.pid, "--mode", "heap", ms=10)
+    calls = tracer.record_spinning(allocating.pid, "--func", "native_allocate", ms=10)
+    leaves = "native_nap", "native_allocate", "native_allocate"
+    for recorded, leaf in zip((waits, heap, calls), leaves, strict=True):
+        assert {found[1:] for found in chains(recorded, leaf)} == {(*CALLERS, leaf)}
+
+
+def test_in_a_container_from_a_capture_alone(profiler, chain, tmp_path):
+    script, addon, *rest = chain()
+    copies = [shutil.copy(path, tmp_path) for path in (script, addon)]
+    target = profiler.spawn_ready(*in_container(tmp_path, *node(), *copies, *rest))
+    inner = int(run("cat", f"/proc/{target.pid}/task/{target.pid}/children"))
+    recorder = profiler.spawn(EBPFPROF, "-F", 499, "--raw", "raw", "--pid", inner)
+    wait_until((tmp_path / "raw").exists)
+    let_spin(inner, 500)
+    recorder.terminate()
+    assert recorder.wait() == 0
+    assert_chain(replayed(tmp_path), SPINNING)
 
 
 def test_the_agent_stores_its_frames(profiler, chain, stored_by_agent):
-    target = spawn_jit(profiler, node(), *FLAGS, *chain(ms=600_000))
-    assert_chain(stored_by_agent(target.pid, windows=3, interval="500ms"), SPINNING, is_own, 3, 0.9)
+    target = profiler.spawn_ready(*node(), *chain())
+    assert_chain(stored_by_agent(target.pid, windows=3, interval="500ms"), SPINNING, 3, 0.9)
 
 
-@pytest.mark.parametrize(
-    ("choice", "seen"), [("on", f"--no-warnings {' '.join(FLAGS)}"), ("off", "--no-warnings")]
-)
-def test_the_users_node_options_are_kept(profiler, choice, seen):
-    command = ["--jit-maps", choice, "--", node(), "-p", "process.env.NODE_OPTIONS"]
-    recorded = profiler.record(*command, env=os.environ | {"NODE_OPTIONS": "--no-warnings"})
-    assert recorded.stdout.decode().strip() == seen
+@pytest.mark.full
+def test_with_bcc(tmp_path, addon):
+    with Profiler(tmp_path, "bcc") as profiler:
+        target = profiler.spawn_ready(*node(), "--expose-gc", NATIVES, SCRIPTS / "churn.js", addon)
+        assert_chain(profiler.record_spinning(target.pid, "-F", 499, ms=500), SPINNING)
 
 
-@pytest.mark.parametrize(("options", "logs"), [(["--prof", "--"], 1), (["--", "--log-level"], 0)])
-def test_only_the_files_that_its_own_options_ask_for_are_left(profiler, tmp_path, options, logs):
-    script = "while (process.cpuUsage().user < 300e3); process.pid"
-    recorded = profiler.record(*WITH_MAPS, "--", node(), "-p", script, *options)
-    assert len(list(tmp_path.glob("*.log"))) == logs
-    assert not files_of(int(recorded.stdout))[0].exists()
+def test_builtins_that_v8_has_copied_to_anonymous_memory(profiler, chain, tmp_path):
+    """It does so when it cannot open its file again, as after an upgrade."""
+    [library] = node("22")[0].parents[1].glob("lib/libnode.so.*")
+    script = 'exec 3<"$0"; rm "$0"; LD_PRELOAD=/proc/self/fd/3 exec "$@"'
+    target = profiler.spawn_ready(
+        "sh", "-c", script, shutil.copy(library, tmp_path), *node("22"), *chain()
+    )
+    recorded = profiler.record_spinning(target.pid)
+    assert_chain(recorded, SPINNING)
+    stack = recorded.ending_in("native_leaf")[0]
+    builtins = [name for name in stack.user if name.startswith("Builtins_CallApiCallback")]
+    at = stack.locations[-1 - stack.user.index(builtins[0])]
+    assert recorded.file_of(at) == "[node]"
 
 
-@pytest.mark.parametrize("folder", ["/tmp", "/usr"])
-def test_node_runs_by_default_where_it_cannot_write_files(folder):
-    script = """
-        mount -t tmpfs none /mnt; cd /mnt; mount --bind "$0" "$0"; mount -o remount,bind,ro "$0"
-        [ "$0" = /tmp ] || cd "$0"; exec "$@"
-    """
-    command = [EBPFPROF, "-o", "/mnt/profile.pb.gz", "--", node(), "-p", "6 * 7"]
-    assert run("unshare", "--mount", "sh", "-ec", script, folder, *command).split() == ["42"]
+@each_version
+def test_the_flags_for_perf_do_not_disturb_it(profiler, chain, version):
+    target = spawn_jit(profiler, *node(version), *MAP_FLAGS, "--no-opt", *chain())
+    assert_chain(profiler.record_spinning(target.pid), SPINNING)
 
 
-def test_an_unknown_version_gives_native_frames_and_one_warning(profiler, chain, tmp_path):
-    [library] = node().parents[1].glob("lib/libnode.so.*")
-    version = run(node(), "-p", "process.versions.v8").partition("-")[0]
-    numbers = [*map(int, reversed(version.split(".")))]
-    content = library.read_bytes().replace(version.encode(), b"99" + version[2:].encode())
-    future = tmp_path / library.name
-    future.write_bytes(content.replace(pack("<4I", *numbers), pack("<4I", *numbers[:3], 99)))
-    loading = ["env", f"LD_PRELOAD={future}", node(), *chain(ms=200)]
-    recorded = profiler.record("--jit-maps", "off", "--", *loading)
-    assert recorded.stderr.count("V8 99, which this ebpfprof does not know") == 1
-    assert recorded.samples("addon_forward") > 50
-    assert not recorded.through("inner")
-    assert {stack.labels["unwind"] for stack in recorded.through("addon_forward")} == {"no-jit-map"}
+class TestABuildWithoutConstants:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def command(tmp_path_factory):
+        [library] = node()[0].parents[1].glob("lib/libnode.so.*")
+        changed = tmp_path_factory.mktemp("libnode") / library.name
+        changed.write_bytes(library.read_bytes().replace(b"v8dbg_", b"v8xyz_"))
+        return "env", f"LD_PRELOAD={changed}", *node(), "--no-opt", "--no-maglev"
+
+    def test_it_has_native_frames_and_one_warning(self, profiler, command, chain):
+        recorded = profiler.record_spinning(profiler.spawn_ready(*command, *chain()).pid)
+        found = chains(recorded, "native_leaf")
+        assert found["no-jit-map", "addon_call", *SPINNING[-3:]] >= max(50, 0.99 * found.total())
+        assert recorded.stderr.count("its V8 has no postmortem constants") == 1
+
+    def test_its_perf_map_is_read(self, profiler, command, chain):
+        target = spawn_jit(profiler, *command, *MAP_FLAGS, *chain())
+        stacks = profiler.record_spinning(target.pid).ending_in("native_leaf")
+        assert stacks
+        assert all(re.search(r"JS:.?outer .*JS:.?inner ", str(stack.user)) for stack in stacks)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flags", [MAP_FLAGS, MAP_FLAGS[:1], ("--perf-prof", MAP_FLAGS[1])])
+def test_a_capture_of_the_first_release_is_named_from_its_files(profiler, chain, tmp_path, flags):
+    """It has no list from BPF, and no reads of the heap."""
+    (tmp_path / "release").mkdir()
+    release = install_release(tmp_path / "release")
+    command = *node(), *flags, "--max-inlined-bytecode-size=0", *chain(ms=500)
+    files = "--raw", tmp_path / "raw", "-o", tmp_path / "old.pb.gz"
+    run(release, "-F", 499, *files, "--", *command, cwd=tmp_path)
+    old, new = Recorded(tmp_path / "old.pb.gz"), replayed(tmp_path)
+    assert_chain(new, SPINNING)
+    assert chains(new, "native_leaf") == chains(old, "native_leaf")
+
+
+class DamagedMemory:
+    """The memory of a capture, with random words in some of its answers."""
+
+    def __init__(self, memory, seed):
+        self.memory, self.random, self.reads = memory, random.Random(seed), 0
+        self.words = [bytes(8), b"\xff" * 8]
+
+    def read(self, pid, address, size):
+        data, dice = bytearray(self.memory.read(pid, address, size)), self.random
+        self.reads += 1
+        if pid != CLOCK_PID and len(data) >= 8:
+            starts = range(0, min(len(data), 128) - 7, 8)
+            at = dice.choice(starts)
+            self.words.append(bytes(data[at : at + 8]))
+            while dice.random() < 0.15:
+                at = dice.choice(starts)
+                data[at : at + 8] = dice.choice((dice.randbytes(8), dice.choice(self.words)))
+        return bytes(data)
+
+    def gather(self, pid, spans):
+        return gather_singly(self, pid, spans)
+
+
+@pytest.mark.parametrize("version", [NEWEST])
+@pytest.mark.parametrize("seed", matrix(*range(30), default=[0, 1]))
+def test_garbage_in_the_heap_raises_nothing(churning, kinds, seed):
+    raw = raw_of(kinds if seed % 2 else churning("deoptimize"))
+    options, files = UnwindOptions(), SavedFiles([])
+    with open(raw, "rb") as file:
+        reader = RawReader(file, str(raw), files)
+        memory = DamagedMemory(reader.memory, seed)
+        inputs = PipelineInputs(files, options.debug_search(), memory, reader.jit_files)
+        with closing(Pipeline(inputs, mode_for(reader.metadata().options), options)) as pipeline:
+            for event in reader.events():
+                pipeline.feed([event])
+            result = pipeline.flush(0, 1)
+    assert memory.reads > 100
+    outcomes = {dict(each.labels).get("unwind") for each in result.profile.samples}
+    assert "internal-error" not in outcomes

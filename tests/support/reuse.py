@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from contextlib import closing
 
-from ebpfprof.events import SECTION_CPYTHON_FRAMES, MemoryChunk, Sample, Section
+from ebpfprof.events import SECTION_CPYTHON_FRAMES, SECTION_V8_FRAMES, MemoryChunk, Sample, Section
 from ebpfprof.pipeline.loop import Pipeline
 from ebpfprof.pipeline.mode import mode_for
 from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
@@ -14,7 +14,8 @@ from ebpfprof.runtimes.listing.lister import LIST_TAGS
 from ebpfprof.runtimes.listing.lists import FRAME_BYTES, HEAD_BYTES
 
 _CHANGED_SAMPLES = 2000
-_LIST_TAGS = range(SECTION_CPYTHON_FRAMES, SECTION_CPYTHON_FRAMES + LIST_TAGS)
+# V8's list only repeats what the stack implies, so it cannot differ by itself.
+_LIST_TAGS = {SECTION_CPYTHON_FRAMES + n for n in range(LIST_TAGS)} - {SECTION_V8_FRAMES}
 
 
 def assert_reuse_is_exact(raw):

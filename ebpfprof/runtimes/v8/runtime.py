@@ -1,250 +1,274 @@
-"""V8's names and frames, and its builtins, which are in the ELF file but have no unwind table."""
+"""Detects V8, and sends each frame to what can name it: the heap, the builtins or a perf map."""
 
 # Compiled with mypyc.
 
-import os
-import re
-from array import array
-from functools import partial
+from contextlib import suppress
 from typing import Final
 
-from ebpfprof.arch.descriptor import Arch, FrameLayout, ReadCode
-from ebpfprof.arch.x86_64 import RBP, RIP, RSP, X86_64
 from ebpfprof.binary.elf import Elf
-from ebpfprof.binary.frame_table import EhFrame
-from ebpfprof.binary.symbols import find_symbols
-from ebpfprof.native import i64, vec
+from ebpfprof.events import MAX_TIME_NS, SECTION_V8_FRAMES, UPROBES_PAGE, Mapped, Sample
+from ebpfprof.int_map import IntMap
+from ebpfprof.native import i64
 from ebpfprof.process.images import Image
+from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.profile.model import Function, Line
-from ebpfprof.runtimes.context import Attach, Warn
-from ebpfprof.runtimes.jit.code_table import JitCode
-from ebpfprof.runtimes.jit.dialect import Dialect, unknown_version_warning
-from ebpfprof.runtimes.jit.formats import source_line
-from ebpfprof.runtimes.jit.lookahead import FRAME_RECORD, Lookahead, rule_from_layout
+from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
 from ebpfprof.runtimes.jit.runtime import JitRuntime, attach_jit
-from ebpfprof.runtimes.unsupported import FunctionSet, symbol_bounds
-from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION
-from ebpfprof.unwind.rule import Rule, guessed_rule
-from ebpfprof.unwind.runtime import FrameCursor
-from ebpfprof.unwind.sites import Site
-
-_rule: Final = partial(rule_from_layout, "node")
-# For each V8 of Node 18 to 26: the offset from a BytecodeArray pointer to its start in the map.
-_BYTECODE_HEADERS: Final = {10: 0x37, 11: 0x35, 12: 0x3F, 13: 0x3F, 14: 0x3F}
-_BYTECODE_SLOT: Final = -32  # in an interpreted frame, from RBP
-_VERSION_SYMBOL: Final = "_ZN2v88internal7Version6major_E"
-_HANDWRITTEN: Final = (b"Builtin:", b"BytecodeHandler:", b"RegExp")
-_INTERPRETED: Final = re.compile(rb"\w+:~")
-_MAX_TRAMPOLINE_BYTES: Final = 4096
-_INTERPRETER_ENTRY: Final = b"Builtin:InterpreterEntryTrampoline"
-_INTERPRETER_REENTRY: Final = b"Builtin:InterpreterEnterAt"
-_TRAMPOLINE: Final = "Builtins_InterpreterEntryTrampoline"
-_MIN_BUILTINS_BYTES: Final = 512 << 10
-_LINE_TABLE_BIAS: Final = 0x40  # V8 counts from the start of the ELF file that perf would make
-_NO_FRAME: Final = FrameLayout(RSP, 8, ((RIP, -8),))
-
-# A kind, the mark of the tier, a name and a path. Both may hold spaces, as `get size` does.
-_SCRIPT_FUNCTION: Final = re.compile(
-    r"(?:JS|Eval|Script|Function|LazyCompile|InterpretedFunction):(?:[~^]|o?[*+]'?)?"
-    r"(?:(.*?) (/.*?|[a-z][\w+.-]*:.*?)|(.*) ([^ ]*?)):(\d{1,9})(?::\d+)?",
-    re.DOTALL,
+from ebpfprof.runtimes.listing.lister import FrameLister, RuntimeFile
+from ebpfprof.runtimes.listing.lists import pack_list
+from ebpfprof.runtimes.listing.reader import FrameReader, Memory
+from ebpfprof.runtimes.unsupported import unsupported_reason
+from ebpfprof.runtimes.v8.builtins import BuiltinNames, find_builtins, start_of_copy
+from ebpfprof.runtimes.v8.frames import TRUST_NS, Frames
+from ebpfprof.runtimes.v8.heap import ADDRESS_MASK, PAGE_BYTES, HeapError
+from ebpfprof.runtimes.v8.layout import (
+    Layout,
+    LayoutError,
+    read_bytecode_sizes,
+    read_constants,
+    read_version,
 )
-_POSITION: Final = re.compile(r":\d{1,9}(?::\d+)?\Z")  # checked first: the above is slow to fail
-_WASM: Final = re.compile(r"(?:JS|Function):(.*?)(?:-\d+)?-(?:liftoff|turbofan)")
-_REGEXP: Final = re.compile(r"RegExp(?::|\.[<>] src: ')(.*?)(?:' flags: '\w*')?", re.DOTALL)
+from ebpfprof.runtimes.v8.perf_maps import PATH, UnknownV8Dialect, V8Dialect
+from ebpfprof.runtimes.v8.rules import METHOD, Rules, rules_for
+from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION
+from ebpfprof.unwind.rule import Rule
+from ebpfprof.unwind.runtime import FrameCursor, Runtime
+from ebpfprof.unwind.sites import ImageSites, Site
 
-# A compiled function has its frame record, except this close to a prologue or an epilogue.
-_EDGE_BYTES: Final = 48
-_PROLOGUE: Final = b"\x55\x48\x89\xe5"  # push rbp; mov rbp, rsp
-_EPILOGUE: Final = b"\x48\x8b\xe5\x5d"  # mov rsp, rbp; pop rbp
-# Baseline code calls a builtin to make its frame: mov ebx, SIZE; mov r12, BYTECODE; call
-_BASELINE_PROLOGUE: Final = re.compile(rb"\xbb....\x49\xbc.{8}", re.DOTALL)
+_UNKNOWN: Final = Function("[unknown]", "")
+_MAX_NAMED_BUILTINS: Final = 100_000
+_MAX_COPIES: Final = 256  # each worker may have one
+_MAX_PADDING: Final = 64 << 10
 
 
 def detect(image: Image, warn: Warn) -> Attach | None:
     tables = image.tables
-    if tables is None or tables.eh_frame is None:
+    builtins = find_builtins(tables.eh_frame) if tables and tables.eh_frame else range(0)
+    if tables is None or not builtins:
         return None
-    builtins = _widest_gap(tables.eh_frame)
-    if len(builtins) < _MIN_BUILTINS_BYTES:  # as in a program that only loads libnode
+    elf, version = tables.elf, read_version(tables.elf)
+    try:
+        if (rules := rules_for(elf.machine)) is None:
+            raise LayoutError("ebpfprof reads V8's heap only on x86_64 and arm64")
+        layout = Layout(read_constants(elf), version[0])
+    except LayoutError as error:
+        return attach_jit(UnknownV8Dialect(image, builtins, str(error)))
+    build = _Build(image, elf, builtins, layout, rules, f"V8 {version[0]}.{version[1]}")
+    file, attach_maps = RuntimeFile(image, elf, build), attach_jit(V8Dialect(rules))
+
+    def attach(context: RuntimeContext, space: AddressSpace, mapping: CodeMapping) -> Runtime:
+        maps = attach_maps(context, space, mapping)
+        assert isinstance(maps, JitRuntime)
+        runtime = V8Runtime(build, file.lister(context, space, mapping), maps)
+        for mapped in space.origins():
+            runtime.note_if_copy(mapped)
+        return runtime
+
+    return attach
+
+
+class _Build(FrameReader):
+    """The file that holds V8."""
+
+    def __init__(
+        self, image: Image, elf: Elf, builtins: range, layout: Layout, rules: Rules, version: str
+    ) -> None:
+        description = (
+            f"Node.js, with {version}. Stacks show JavaScript with its lines and inlined "
+            "functions, regular expressions, WebAssembly, and the native frames between them."
+        )
+        super().__init__(METHOD, SECTION_V8_FRAMES, PATH, description)
+        self.image = image
+        self.builtins = builtins
+        self.heap_layout = layout
+        self.rules = rules
+        self.version = version
+        self.bytecode_sizes = read_bytecode_sizes(elf)
+        self.has_symbols = elf.section(".symtab") is not None
+        segment = elf.segment_at(builtins.start)
+        self.to_offset: i64 = segment.offset - segment.address if segment else 0
+        self.first_offset: i64 = builtins.start + self.to_offset
+        self.end_offset: i64 = builtins.stop + self.to_offset
+        self._names: BuiltinNames | None = None
+        self._named: IntMap[Site] = IntMap()
+
+    def layout(self) -> bytes:
+        return self.heap_layout.for_bpf()
+
+    def list_blocked(self, memory: Memory, sample: Sample, thread_pointer: int) -> bytes:
+        """Its frames are on the copied stack, and its closures do not move while it waits."""
+        return pack_list([])
+
+    def builtin_rule(self, address: int, is_interrupted: bool) -> Rule:
+        elf = self.image.elf
+        return (
+            self.rules.in_stub(elf.read_at, address)
+            if elf and is_interrupted
+            else self.rules.frame_record
+        )
+
+    def named_builtin(
+        self, context: RuntimeContext, address: i64, is_interrupted: bool
+    ) -> Site | None:
+        key = 2 * address + i64(is_interrupted)
+        site, elf = self._named.get(key), self.image.elf
+        if site is None and elf is not None:
+            names = self._names = self._names or BuiltinNames(elf, self.builtins)
+            if not (name := names.name_at(address)):
+                return None
+            rule = self.builtin_rule(address, is_interrupted)
+            site = context.make_site(PATH, [Line(Function(name, name), 0)], rule)
+            if self._named.count == _MAX_NAMED_BUILTINS:
+                self._named = IntMap()
+            self._named.put(key, site)
+        return site
+
+
+class _Copy:
+    """Anonymous code of the size of the builtins."""
+
+    def __init__(self, mapped: Mapped) -> None:
+        self.start: i64 = mapped.start
+        self.end: i64 = mapped.end
+        self.source: i64 = -1  # once it is read: a link address, or 0 if it is something else
+
+
+class V8Runtime(Runtime):
+    def __init__(self, build: _Build, lister: FrameLister, maps: JitRuntime) -> None:
+        self._build = build
+        self._lister = lister
+        self._context = lister.context
+        self._maps = maps
+        self._frames = Frames(lister, build.heap_layout, build.rules, build.bytecode_sizes)
+        self._rule: Rule | None = None  # for the current frame, if its site's does not apply
+        self._leaf_builtin: Site | None = None
+        self._copies: list[_Copy] = []
+        self._unknown = self._context.make_site(PATH, [Line(_UNKNOWN, 0)], build.rules.frame_record)
+        cause = f"the heap of its {build.version} is not laid out as its constants suggest"
+        self._unsupported = unsupported_reason(
+            self._context, cause, "Start Node with --perf-basic-prof, or update ebpfprof"
+        )
+
+    def describe(self) -> str:
+        return self._build.description
+
+    def handles(self, sites: ImageSites) -> bool:
+        image = sites.image
+        return image.elf is None or image.path == self._build.image.path
+
+    def site_at(self, cursor: FrameCursor) -> Site | None:
+        if not self.handles(cursor.sites):
+            return None
+        self._rule = None
+        cursor.repeatable_until = min(cursor.sample.time, MAX_TIME_NS) + TRUST_NS
+        build, image = self._build, cursor.sites.image
+        if image.elf is None:
+            is_code = not image.is_unreadable and image.path != UPROBES_PAGE
+            return self._in_generated_code(cursor) if is_code else None
+        if not build.first_offset <= cursor.offset < build.end_offset:
+            return None
+        build.image = image  # it may have been closed, and opened again
+        return self._in_builtin(cursor, self._builtin_site(cursor))
+
+    def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:
+        return self._rule or site.rule
+
+    def on_mapped(self, mapped: Mapped) -> None:
+        self._maps.on_mapped(mapped)
+        self.note_if_copy(mapped)
+
+    def note_if_copy(self, mapped: Mapped) -> None:
+        self._copies = [c for c in self._copies if c.end <= mapped.start or mapped.end <= c.start]
+        surplus = mapped.end - mapped.start - len(self._build.builtins)
+        if not mapped.inode and abs(surplus) <= _MAX_PADDING and mapped.end < ADDRESS_MASK:
+            self._copies = [*self._copies[-_MAX_COPIES:], _Copy(mapped)]
+
+    def forked(self, pid: int) -> Runtime | None:
+        maps = self._maps.forked(pid)
+        assert isinstance(maps, JitRuntime)
+        child = V8Runtime(self._build, self._lister.forked(pid), maps)
+        child._copies = self._copies
+        return child
+
+    def close(self) -> None:
+        self._maps.close()
+
+    def _builtin_site(self, cursor: FrameCursor) -> Site:
+        build, sites, is_interrupted = self._build, cursor.sites, cursor.is_interrupted
+        site = sites.site_with_rule(build.builtin_rule, cursor.offset, is_interrupted)
+        # The deoptimizer makes frames that return to a builtin's start, where no call is.
+        if build.has_symbols and (is_interrupted or sites.follows_call(site)):
+            return site
+        address = cursor.offset - build.to_offset
+        return build.named_builtin(self._context, address, is_interrupted) or site
+
+    def _in_builtin(self, cursor: FrameCursor, site: Site) -> Site:
+        """The interpreter is a builtin, and its frames are named by their functions."""
+        frames = self._frames
+        frame = frames.frame_pointer(cursor)
+        if site.rule.is_frame_record:
+            self._rule = frames.slots_rule
+        if not (site.rule.is_frame_record and frames.is_interpreted(cursor, frame)):
+            if cursor.callee is None:
+                self._leaf_builtin = site
+            return site
+        is_running = cursor.callee is not None and cursor.callee is self._leaf_builtin
+        if is_running:
+            cursor.repeatable_until = 0
+        try:
+            return frames.interpreted_site(cursor, frame, is_running) or site
+        except HeapError:
+            return self._interpreted_in_map(cursor, frame) or self._unnamed(cursor, site)
+
+    def _in_generated_code(self, cursor: FrameCursor) -> Site | None:
+        frames, rules = self._frames, self._build.rules
+        frame = frames.frame_pointer(cursor)
+        if site := self._in_copy_of_builtins(cursor):
+            return self._in_builtin(cursor, site)
+        try:
+            site = frames.compiled_site(cursor, frame)
+            if not frames.is_stub(site):
+                return site
+            # With --interpreted-frames-native-stack, each function has a copy of the interpreter.
+            return self._in_builtin(cursor, site)
+        except HeapError:
+            pass
+        if self._maps.has_files():
+            site = self._maps.site_at(cursor)
+            self._rule = self._maps.rule
+            return site
+        rule = rules.in_function(frames.read, 0, cursor.pc) if cursor.is_interrupted else None
+        self._rule, site = rule, self._unknown
+        with suppress(HeapError):  # its code has been freed, with the list of inlined functions
+            if rule is None or rule.is_frame_record:
+                line = Line(frames.listed_function(cursor, frame).function, 0)
+                site = self._context.make_site(PATH, [line], rules.frame_record)
+        return self._unnamed(cursor, site)
+
+    def _in_copy_of_builtins(self, cursor: FrameCursor) -> Site | None:
+        build, pc = self._build, cursor.pc
+        for copy in self._copies:
+            if copy.start <= pc < copy.end:
+                if copy.source < 0 and (elf := build.image.elf):
+                    head = self._frames.read(copy.start, PAGE_BYTES)
+                    copy.source = start_of_copy(elf, build.builtins, head)
+                if copy.source > 0:
+                    address = copy.source + pc - copy.start
+                    return build.named_builtin(self._context, address, cursor.is_interrupted)
         return None
-    if tables.elf.machine == X86_64.elf_machine:
-        if (version := _version_of(tables.elf)) in _BYTECODE_HEADERS:
-            return attach_jit(V8Dialect(image, builtins, _BYTECODE_HEADERS[version]))
-        warn(unknown_version_warning(image.path, "Node with V8", version))
-    return attach_jit(_GenericV8Dialect(image, builtins))
 
-
-def _version_of(elf: Elf) -> int:
-    found = find_symbols(elf, [_VERSION_SYMBOL]).get(_VERSION_SYMBOL)
-    return int.from_bytes(elf.read_at(found[0], 4), "little") if found else 0
-
-
-def _widest_gap(table: EhFrame) -> range:
-    """The link addresses of the builtins. Distributions strip their symbols."""
-    index = table.index()
-    starts = array("i", index.rows)[::2]
-    if len(starts) < 2:
-        return range(0)
-    width, start = max(zip(map(int.__sub__, starts[1:], starts), starts, strict=False))
-    before = table.find(index.function_base + start)
-    return range(before.end, index.function_base + start + width) if before else range(0)
-
-
-def parse_function(name: str) -> Function:
-    if _POSITION.search(name) and (match := _SCRIPT_FUNCTION.fullmatch(name)):
-        plain, file = match[1] or match[3] or "(anonymous)", match[2] or match[4]
-        if file.startswith("file:///"):
-            from urllib.parse import unquote  # noqa: PLC0415 - only for ES modules
-
-            file = unquote(file.removeprefix("file://"))
-        return Function(plain, plain, file, int(match[5]))
-    kind, _, rest = name.partition(":")
-    if match := _WASM.fullmatch(name):
-        name = match[1]
-    elif match := _REGEXP.fullmatch(name):
-        name = f"RegExp: {match[1]}"
-    elif kind == "Builtin":  # as its symbol reads
-        name = f"Builtins_{rest}"
-    elif kind == "BytecodeHandler":
-        name = f"Builtins_{rest.replace('.', '')}Handler"
-    return Function(name, name)
-
-
-def _interpreted_rule() -> Rule:
-    """A frame record, for a frame that is named by its bytecode."""
-    rule = guessed_rule("node", FRAME_RECORD, X86_64)
-    rule.is_frame_record, rule.other_slots = True, vec[i64]([_BYTECODE_SLOT - rule.size])
-    rule.classify(RSP, RBP)
-    return rule
-
-
-class _GenericV8Dialect(Dialect):
-    """For an unknown version of V8, or a CPU other than x86_64."""
-
-    owns_generated_code = True
-    no_files_warning = (
-        "has JavaScript frames that lack names: start Node with "
-        "NODE_OPTIONS='--perf-basic-prof --interpreted-frames-native-stack', "
-        "or launch it with --jit-maps on. "
-        "It must then be able to write in /tmp and in its working folder."
-    )
-
-    def __init__(self, image: Image, builtins: range) -> None:
-        self._image = image
-        self._builtins_start, self._builtins_end = builtins.start, builtins.stop
-
-    def has_frame_pointer(self, is_interrupted: bool) -> bool:
-        return True
-
-    def has_builtins_in(self, image: Image) -> bool:
-        return image.path == self._image.path
-
-    def site_in_elf(self, cursor: FrameCursor, runtime: JitRuntime) -> Site | None:
-        if self._is_in_builtins(cursor):
-            runtime.mark_if_no_file(cursor)
-        return None
-
-    def _is_in_builtins(self, cursor: FrameCursor) -> bool:
-        """Builtins run interpreted functions, so a stack may have no generated code at all."""
-        address = cursor.sites.image.address_of(cursor.offset)
-        return self._builtins_start <= address < self._builtins_end
-
-
-class V8Dialect(_GenericV8Dialect):
-    path = "[node]"
-    is_dump_buffered = True  # by up to 2 MiB
-
-    def __init__(self, image: Image, builtins: range, bytecode_header: int) -> None:
-        super().__init__(image, builtins)
-        self._bytecode_header = bytecode_header
-        self._trampolines: dict[int, Lookahead] = {}  # by size
-        self._lookahead: Lookahead | None = None  # in the builtins
-        self._interpreter: FunctionSet | None = None
-        self._interpreted_rule = _interpreted_rule()
-        self._has_symbols = image.elf is not None and image.elf.section(".symtab") is not None
-
-    def function(self, name: str) -> Function:
-        return parse_function(name)
-
-    def line(self, function: Function, code: JitCode, offset: int) -> Line:
-        file, number = source_line(code, offset + _LINE_TABLE_BIAS)
-        is_own = number and os.path.basename(file) == os.path.basename(function.file)
-        return Line(function, number if is_own else function.start_line)
-
-    def rule(
-        self, arch: Arch, code: JitCode, pc: int, is_interrupted: bool, read: ReadCode
-    ) -> Rule:
-        if not is_interrupted:
-            return _rule(None)
-        if _INTERPRETED.match(code.name) and (copy := self._trampoline_for(code, read)):
-            return _rule(copy.layout_at(pc - code.start))
-        if pc - code.start < _EDGE_BYTES:
-            prologue = _BASELINE_PROLOGUE.match(read(code.start, _EDGE_BYTES))
-            if prologue and pc - code.start <= prologue.end():
-                return _rule(_NO_FRAME)
-        elif not code.name.startswith(_HANDWRITTEN):
-            return self.unlisted_rule(arch, pc, True, read)
-        return _rule(Lookahead(read).layout_at(pc))
-
-    def _trampoline_for(self, code: JitCode, read: ReadCode) -> Lookahead | None:
-        """Every interpreted function has a copy of the same trampoline, so one is read for all."""
-        size = code.end - code.start
-        is_new = size not in self._trampolines and size <= _MAX_TRAMPOLINE_BYTES
-        if is_new and (body := read(code.start, size)):
-            self._trampolines = {size: Lookahead(lambda at, count: body[max(at, 0) :][:count])}
-        return self._trampolines.get(size)
-
-    def unlisted_rule(self, arch: Arch, pc: int, is_interrupted: bool, read: ReadCode) -> Rule:
-        around = read(pc - _EDGE_BYTES, 2 * _EDGE_BYTES) if is_interrupted else b""
-        if _EPILOGUE in around[:_EDGE_BYTES] or _PROLOGUE in around[_EDGE_BYTES - 1 :]:
-            return _rule(Lookahead(read).layout_at(pc))
-        return _rule(None)
-
-    def site_in_elf(self, cursor: FrameCursor, runtime: JitRuntime) -> Site | None:
-        if not self._is_in_builtins(cursor):
+    def _interpreted_in_map(self, cursor: FrameCursor, frame: i64) -> Site | None:
+        """A perf map lists bytecode too."""
+        layout, stack = self._build.heap_layout, cursor.stack
+        if not (self._maps.has_files() and stack.has_word(frame + layout.bytecode_slot)):
             return None
-        if cursor.sites.image is not self._image:  # it has been closed, and opened again
-            self._image, self._lookahead = cursor.sites.image, None
-        builtin = runtime.code_at(cursor.pc, cursor)
-        if builtin is None:
-            has_file = not runtime.mark_if_no_file(cursor)
-            if has_file and self._is_interpreter(cursor.native_site()):
-                cursor.mark(UNKNOWN_FUNCTION)
-        else:
-            name = builtin.name
-            if name.startswith(_INTERPRETER_ENTRY) or name.startswith(_INTERPRETER_REENTRY):  # noqa: PIE810
-                if bytecode := self._running_bytecode(cursor, runtime):
-                    runtime.rule = self._interpreted_rule
-                    return runtime.site_in(bytecode, bytecode.start, cursor)
-                cursor.mark(UNKNOWN_FUNCTION)
-            # The deoptimiser makes frames that return to a builtin's start, where no call is.
-            if not self._has_symbols or (builtin.start == cursor.pc and not cursor.is_interrupted):
-                return runtime.site_in(builtin, cursor.pc, cursor)
-        return cursor.sites.site_with_rule(self._builtin_rule, cursor.offset, cursor.is_interrupted)
-
-    def _running_bytecode(self, cursor: FrameCursor, runtime: JitRuntime) -> JitCode | None:
-        """A function that has been deoptimised runs in the shared trampoline, not its own copy."""
-        if cursor.is_interrupted:
+        start = int(stack.word(frame + layout.bytecode_slot)) + layout.bytecode_start - 1
+        bytecode = self._maps.code_at(start, cursor)
+        if bytecode is None or bytecode.start != start:
             return None
-        registers, stack = cursor.registers, cursor.stack
-        if not (registers.has(RBP) and stack.has_word(slot := registers.get(RBP) + _BYTECODE_SLOT)):
-            return None
-        start = stack.word(slot) + self._bytecode_header
-        bytecode = runtime.code_at(start, cursor)
-        return bytecode if bytecode and bytecode.start == start else None
+        return self._maps.site_in(bytecode, start + 1, cursor)
 
-    def _builtin_rule(self, address: int, is_interrupted: bool) -> Rule:
-        elf = self._image.elf
-        if elf is None or not is_interrupted:
-            return _rule(None)
-        self._lookahead = self._lookahead or Lookahead(elf.read_at)
-        return _rule(self._lookahead.layout_at(address))
-
-    def _is_interpreter(self, site: Site) -> bool:
-        """Finds the interpreter's trampoline by its symbol, for a map that lists no builtins."""
-        if self._interpreter is None:
-            elf = self._image.elf
-            bounds = symbol_bounds(elf, [_TRAMPOLINE]) if elf else {}
-            self._interpreter = FunctionSet(self._image.path, bounds.values())
-        return self._interpreter.covers(site)
+    def _unnamed(self, cursor: FrameCursor, site: Site) -> Site:
+        is_unsupported = self._frames.functions.has_wrong_layout()
+        cursor.mark(self._unsupported if is_unsupported else UNKNOWN_FUNCTION)
+        return site

@@ -1,0 +1,122 @@
+"""How to leave a frame of V8's code. Each has a frame record, unless it was interrupted."""
+
+# Compiled with mypyc.
+
+import re
+from functools import cache
+from typing import Final
+
+from ebpfprof.arch.arm64 import ARM64, LR, SP, branch_target
+from ebpfprof.arch.descriptor import Arch, FrameLayout, ReadCode
+from ebpfprof.arch.patterns import word_at
+from ebpfprof.arch.x86_64 import RIP, RSP, X86_64
+from ebpfprof.native import i64, vec
+from ebpfprof.runtimes.jit.lookahead import Lookahead
+from ebpfprof.unwind.rule import Rule, guessed_rule
+
+METHOD: Final = "node"
+FUNCTION_SLOT: Final = -16  # from the frame pointer
+CONTEXT_SLOT: Final = -8  # a frame that is not JavaScript's has its type here, as an even number
+
+# A compiled function has its frame record, except this close to a prologue or an epilogue.
+_EDGE_BYTES: Final = 48
+_PROLOGUE: Final = b"\x55\x48\x89\xe5"  # push rbp; mov rbp, rsp
+_EPILOGUE: Final = b"\x48\x8b\xe5\x5d"  # mov rsp, rbp; pop rbp
+_POP_AND_RETURN: Final = b"\x5d\xc3"
+# Baseline code calls a builtin to make its frame: mov ebx, SIZE; mov r12, BYTECODE; call
+_BASELINE_PROLOGUE: Final = re.compile(rb"\xbb....\x49\xbc.{8}", re.DOTALL)
+_NO_FRAME: Final = FrameLayout(RSP, 8, ((RIP, -8),))
+
+_MAX_ARM64_STEPS: Final = 200
+_PUSH_RECORD: Final = 0xA9BF7BFD  # stp fp, lr, [sp, #-16]!
+_SET_FRAME_POINTER: Final = 0x910003FD  # mov fp, sp
+_POP_RECORD: Final = 0xA8C17BFD  # ldp fp, lr, [sp], #16
+_IN_LINK_REGISTER: Final = FrameLayout(SP, 0, ())
+_RECORD_AT_SP: Final = FrameLayout(SP, 16, ((29, -16), (LR, -8)))
+
+
+class Rules:
+    def __init__(self, arch: Arch) -> None:
+        self._arch = arch
+        self._by_layout: dict[FrameLayout, Rule] = {}
+        self.frame_pointer: i64 = arch.frame_records[0][0].base
+        self.frame_record = self._make(arch.frame_records[0][0])
+
+    def reading(self, slots: list[int]) -> Rule:
+        """A frame record, for a frame whose site depends on these slots."""
+        rule = self._make(self._arch.frame_records[0][0])
+        rule.other_slots = vec[i64]([slot - rule.size for slot in slots])
+        return rule
+
+    def in_function(self, read: ReadCode, start: int, pc: int) -> Rule:
+        """At an interrupted PC in a compiled function. `start` is 0 if it is not known."""
+        if self._arch is X86_64:
+            if pc - start < _EDGE_BYTES:
+                prologue = _BASELINE_PROLOGUE.match(read(start, _EDGE_BYTES))
+                if prologue and pc - start <= prologue.end():
+                    return self._rule(_NO_FRAME)
+                return self.in_stub(read, pc)
+            around = read(pc - _EDGE_BYTES, 2 * _EDGE_BYTES)
+            if _EPILOGUE not in around[:_EDGE_BYTES] and _PROLOGUE not in around[_EDGE_BYTES - 1 :]:
+                return self.frame_record
+        return self.in_stub(read, pc)
+
+    def in_regexp(self, read: ReadCode, start: int, pc: int) -> Rule:
+        """It starts with a jump to its prologue. Its other jumps only look like tail calls."""
+        if self._arch is not X86_64:
+            return self.in_stub(read, pc) if pc == start else self.frame_record
+        around = read(pc - 1, 1 + len(_PROLOGUE))
+        is_at_edge = pc == start or _PROLOGUE in around or around.startswith(_POP_AND_RETURN)
+        return self.in_stub(read, pc) if is_at_edge else self.frame_record
+
+    def in_stub(self, read: ReadCode, pc: int) -> Rule:
+        """At an interrupted PC in code that may make its frame anywhere, or none."""
+        if self._arch is X86_64:
+            return self._rule(Lookahead(read).layout_at(pc))
+        return self._rule(_arm64_layout(read, pc))
+
+    def _rule(self, layout: FrameLayout | None) -> Rule:
+        if layout is None or layout == self._arch.frame_records[0][0]:
+            return self.frame_record
+        if layout not in self._by_layout:
+            if len(self._by_layout) == 1024:
+                self._by_layout.clear()
+            self._by_layout[layout] = self._make(layout)
+        return self._by_layout[layout]
+
+    def _make(self, layout: FrameLayout) -> Rule:
+        arch = self._arch
+        rule = guessed_rule(METHOD, layout, arch)
+        rule.is_frame_record = layout == arch.frame_records[0][0]
+        if rule.return_register == arch.return_register:
+            rule.classify(arch.sp, self.frame_pointer)
+        return rule
+
+
+@cache
+def rules_for(machine: int) -> Rules | None:
+    return next((Rules(arch) for arch in (X86_64, ARM64) if arch.elf_machine == machine), None)
+
+
+def _arm64_layout(read: ReadCode, pc: int) -> FrameLayout | None:
+    """Follows the code to the first instruction that shows whether it has a frame record now."""
+    pending, seen = [pc], set[int]()
+    while pending and len(seen) < _MAX_ARM64_STEPS:
+        address = pending.pop()
+        word = 0 if address in seen else word_at(read, address)
+        seen.add(address)
+        if word == _SET_FRAME_POINTER and word_at(read, address - 4) == _PUSH_RECORD:
+            return _RECORD_AT_SP
+        if word & 0xFFC07FFF == _PUSH_RECORD & 0xFFC07FFF or word & 0xFFFFFC1F == 0xD61F0000:  # br
+            return _IN_LINK_REGISTER
+        if word & 0xFFFFFC1F == 0xD65F0000:  # ret
+            return _IN_LINK_REGISTER
+        if word == _POP_RECORD or word >> 26 == 0x25 or word & 0xFFFFFC1F == 0xD63F0000:  # a call
+            return None
+        if word >> 26 == 5:
+            pending.append(branch_target(address, word))
+        elif word and word >> 21 != 0x6A1:  # not a trap
+            if word >> 24 == 0x54 or word >> 25 & 0x3F == 0x1A:  # b.cond, cbz or cbnz
+                pending.append(address + 4 * ((word >> 5 & 0x3FFFF) - (word >> 5 & 0x40000)))
+            pending.append(address + 4)
+    return None
