@@ -26,6 +26,7 @@ from ebpfprof.modes.waits import records
 from ebpfprof.runtimes.registry import blocked_thread_stacks
 
 _BYTES_BELOW_SP = 128  # as in bpf/user_stack.h
+_ROOT_BYTES = 16 << 10  # a thread's outermost frames and its thread-local variables
 _KERNEL_FRAME = re.compile(rb"\] (\S+)\+0x(\w+)/")
 
 _WaitKey = tuple[int, int, int]
@@ -76,6 +77,10 @@ class BlockedThreadSampler:
                 sample.stack.append(MemoryChunk(start, read(start, min(high - start, room))))
                 if high - start > room:
                     sample.cut_at = start + room
+                    # A frame pointer may lead past a large frame, as in each thread of Ruby 3.1.
+                    root = high - _ROOT_BYTES & ~7
+                    if high == thread_pointer and root > sample.cut_at:
+                        sample.stack.append(MemoryChunk(root, read(root, _ROOT_BYTES)))
                     break
                 room -= sample.stack[-1].size
         self._decoder.stack_bytes += sum(chunk.size for chunk in sample.stack)
