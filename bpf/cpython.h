@@ -32,13 +32,10 @@ struct python_walk {
 #define THREAD_DATA_BYTES 4096
 #define FRAME_OWNED_BY_C 3
 
-/* A thread that runs no Python gets a full search only at this interval. New states come first. */
-#define SEARCH_PAUSE_NS 100000000
-#define QUICK_SEARCH_STATES 16
+#define QUICK_SEARCH_STATES 16 /* between full searches; new states come first */
 #define MAX_SEARCHED_STATES 4096
 
 #define STRING_IS_ASCII 16
-#define HASHED_PATH_WORDS 8
 #define PATH_HASH_BITS 20
 
 struct string_layout {
@@ -79,25 +76,6 @@ INLINE struct string_layout read_string_layout(const struct walk *walk, u64 addr
 	};
 }
 
-/* Paths differ at their ends. This overwrites `head`, and has no branch either. */
-INLINE u64 hash_end_of_path(struct walk *walk, u64 text, u64 size)
-{
-	u64 surplus = size - 8 * HASHED_PATH_WORDS, is_long = ~surplus >> 63, hash = 0;
-
-	PIN(is_long);
-	surplus *= is_long;
-	size -= surplus;
-	PIN(size);
-#pragma unroll
-	for (u32 n = 0; n < HASHED_PATH_WORDS; n++)
-		walk->head[n] = 0;
-	read_user(walk->head, size % 256, text + surplus);
-#pragma unroll
-	for (u32 n = 0; n < HASHED_PATH_WORDS; n++)
-		hash = mix(hash ^ hash >> 32, walk->head[n]);
-	return hash >> (64 - PATH_HASH_BITS);
-}
-
 /*
  * Names are interned, so their own hash is set. The path's text goes only into the low bits, since
  * raw captures hold the reads from which user space checks the others.
@@ -117,7 +95,7 @@ INLINE u64 hash_code_object(struct walk *walk, u64 code)
 	hash = mix(hash, head_pointer(walk, python->code_full_name));
 	hash = mix(hash, head_pointer(walk, python->code_lines));
 	hash = mix(hash, (u32)head_word(walk, python->code_first_line)) >> 4;
-	return hash ^ hash_end_of_path(walk, file + path.text_offset, path.text_bytes);
+	return hash ^ hash_end_of_text(walk, file + path.text_offset, path.text_bytes) >> (64 - PATH_HASH_BITS);
 }
 
 INLINE void copy_python_string(struct slot *slot, struct walk *walk, u64 address)
@@ -177,9 +155,10 @@ INLINE enum step find_thread_state(struct slot *slot, struct walk *walk, struct 
 {
 	const struct python_layout *python = python_layout(walk);
 	u64 now = slot->sample.time;
+	u32 key = thread_key(slot, walk);
 
 	if (!own->is_searching) {
-		const struct known_thread *known = map_lookup(MAP_REF(thread_states), &slot->sample.tid);
+		const struct known_thread *known = map_lookup(MAP_REF(thread_states), &key);
 
 		own->state = known ? known->state : 0;
 		own->is_quick = known && now < known->next_search;
@@ -206,7 +185,7 @@ INLINE enum step find_thread_state(struct slot *slot, struct walk *walk, struct 
 	struct known_thread found = {own->state, own->frame ? 0 : now + SEARCH_PAUSE_NS};
 
 	if (own->is_searching && (own->frame || !own->is_quick))
-		map_update(MAP_REF(thread_states), &slot->sample.tid, &found, 0);
+		map_update(MAP_REF(thread_states), &key, &found, 0);
 	return own->frame ? STEP_AGAIN : STEP_DONE;
 }
 

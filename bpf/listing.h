@@ -2,8 +2,11 @@
 /* What a runtime's header uses to list its frames. runtimes.h calls that header. */
 #pragma once
 
-MAP(thread_states); /* a struct known_thread by tid, for a runtime that has to search for it */
+/* A struct known_thread by thread_key(), for a runtime that has to search for a thread's state. */
+MAP(thread_states);
 
+#define SEARCH_PAUSE_NS 100000000 /* after a search that has failed */
+#define HASHED_TEXT_WORDS 8
 #define HASH_FACTOR 0x9e3779b97f4a7c15ULL
 #define MAX_OBJECT_BYTES (16 << 10)
 
@@ -55,6 +58,30 @@ INLINE u64 head_word(const struct walk *walk, u16 offset)
 INLINE u64 mix(u64 hash, u64 value)
 {
 	return (hash + value) * HASH_FACTOR;
+}
+
+/* Paths differ at their ends. This overwrites `head`, and has no branch. */
+INLINE u64 hash_end_of_text(struct walk *walk, u64 text, u64 size)
+{
+	u64 surplus = size - 8 * HASHED_TEXT_WORDS, is_long = ~surplus >> 63, hash = 0;
+
+	PIN(is_long);
+	surplus *= is_long;
+	size -= surplus;
+	PIN(size);
+#pragma unroll
+	for (u32 n = 0; n < HASHED_TEXT_WORDS; n++)
+		walk->head[n] = 0;
+	read_user(walk->head, size % 256, text + surplus);
+#pragma unroll
+	for (u32 n = 0; n < HASHED_TEXT_WORDS; n++)
+		hash = mix(hash ^ hash >> 32, walk->head[n]);
+	return hash;
+}
+
+INLINE u32 thread_key(const struct slot *slot, const struct walk *walk)
+{
+	return slot->sample.tid | walk->file.tag << 24;
 }
 
 INLINE enum step list_frame(struct walk *walk, u64 address, u64 code, u64 position, u64 hash)
