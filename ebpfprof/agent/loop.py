@@ -17,6 +17,7 @@ from ebpfprof.modes.cpu import MAX_FLUSH_DELAY_NS
 from ebpfprof.profile.conventions import SPAN, with_extent
 from ebpfprof.profile.losses import Losses
 from ebpfprof.session.continuous import ContinuousSession
+from ebpfprof.session.poll_interval import AFTER_EXEC_S
 from ebpfprof.session.signals import AgentSignals
 from ebpfprof.store.window import ProfileWindow
 
@@ -54,17 +55,20 @@ class Agent:
     ) -> None:
         """Runs until a stop signal comes, or all processes of `pidfds` have exited."""
         with select.epoll() as poller, closing(self._pods):
-            for session in self._sessions.values():
-                poller.register(session.fd, select.EPOLLIN | select.EPOLLET)
+            runtime_fds = {session.capture.runtime_fd for session in self._sessions.values()}
+            for fd in (*runtime_fds, *(session.fd for session in self._sessions.values())):
+                poller.register(fd, select.EPOLLIN | select.EPOLLET)
             for fd in (signals.fd, self._status.wakeup):
                 poller.register(fd, select.EPOLLIN)
             for fd in pidfds:
                 poller.register(fd, select.EPOLLIN | select.EPOLLONESHOT)
-            running = set(pidfds)
+            running, interval_s = set(pidfds), _POLL_INTERVAL_S
             self._start()
             while running or not pidfds:
                 left = (self._next_cut() - time.monotonic_ns()) / 1e9
-                ready = {fd for fd, _ in poller.poll(min(max(left, 0), _POLL_INTERVAL_S))}
+                ready = {fd for fd, _ in poller.poll(min(max(left, 0), interval_s))}
+                longer_s = min(2 * interval_s, _POLL_INTERVAL_S)
+                interval_s = AFTER_EXEC_S if ready & runtime_fds else longer_s
                 running -= ready
                 requests = signals.take_orders() if signals.fd in ready else set()
                 if "stop" in requests:

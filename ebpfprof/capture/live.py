@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from itertools import chain
 from typing import Protocol
 
@@ -28,6 +28,10 @@ from ebpfprof.events import Event, ProcessEvent
 from ebpfprof.fs import Root
 from ebpfprof.fs.stalls import Timeouts
 from ebpfprof.linux import procfs
+from ebpfprof.process.table import put_bounded
+
+_PROGRAM_FILE_BYTES = 24  # of a `struct program`: all but its cgroup
+_MAX_STARTED_RUNTIMES = 256
 
 
 class JitHooks(Protocol):
@@ -52,7 +56,8 @@ class LiveCapture:
     """Records a target. Call `start`, then `refresh` and `read` in a loop, and then `stop`.
 
     The constructor loads and attaches everything, so it raises whatever the kernel refuses.
-    Closing `cleanup` releases it all. Times are on the monotonic clock.
+    Closing `cleanup` releases it all. Times are on the monotonic clock. `is_runtime` takes the path
+    of a program, and says whether its first start must be read without delay.
     """
 
     def __init__(
@@ -64,6 +69,7 @@ class LiveCapture:
         cleanup: ExitStack,
         jit_files: JitHooks,
         make_trigger: Callable[[TriggerContext], Trigger],
+        is_runtime: Callable[[str], bool],
         *,
         is_continuous: bool = False,
     ) -> None:
@@ -71,6 +77,10 @@ class LiveCapture:
             search.warn(warning)
         self._target, self._options = target, options
         self._files, self._jit_files = files, jit_files
+        self._is_runtime = is_runtime
+        self._started_runtimes: dict[bytes, None] = {}
+        self.runtime_fd = os.eventfd(0)  # edge-triggered: a new runtime is about to map its files
+        cleanup.callback(os.close, self.runtime_fd)
 
         # The kernel's side: BPF programs, and perf events on each CPU.
         with preflight.explaining_refusals():
@@ -221,6 +231,14 @@ class LiveCapture:
             if root:
                 self._jit_files.on_new_process(pid, root)
             self._cgroups.on_new_process(pid, *PROGRAM.unpack(program))
+            self._report_new_runtime(pid, program[:_PROGRAM_FILE_BYTES])
+
+    def _report_new_runtime(self, pid: int, program: bytes) -> None:
+        with suppress(OSError):
+            is_new = program not in self._started_runtimes
+            if is_new and self._is_runtime(os.readlink(f"/proc/{pid}/exe")):
+                put_bounded(self._started_runtimes, program, None, _MAX_STARTED_RUNTIMES)
+                os.eventfd_write(self.runtime_fd, 1)
 
 
 class Pauses:

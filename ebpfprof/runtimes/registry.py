@@ -131,6 +131,11 @@ DETECTORS = (
 )
 
 
+def configures_bpf(path: str) -> bool:
+    """Whether a file of this name may hold a runtime that BPF must be told about."""
+    return any(each.configures_bpf and each.matches_path(path) for each in DETECTORS)
+
+
 def read_runtime_table(elf: Elf) -> RuntimeTable | None:
     """The table in which a runtime describes the file's code, if there is a usable one."""
     for detector in DETECTORS:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 _FIRST_S = 0.01  # so that even a brief command's files are opened while it runs
+AFTER_EXEC_S = 0.002  # by then, a new program has mapped its libraries
 _USUAL_S = 0.2
 _IDLE_S = 1.0
 _IDLE_GROWTH = 1.15  # from the usual to the idle interval in about five seconds

@@ -16,7 +16,7 @@ from ebpfprof.pipeline.mode import Mode, mode_for
 from ebpfprof.pipeline.options import PipelineInputs, PipelineResult, UnwindOptions
 from ebpfprof.session.feeder import BatchFeeder, StopRequests
 from ebpfprof.session.live import LiveSession
-from ebpfprof.session.poll_interval import PollInterval
+from ebpfprof.session.poll_interval import AFTER_EXEC_S, PollInterval
 
 if TYPE_CHECKING:
     from ebpfprof.rawfile.writer import RawWriter
@@ -121,7 +121,8 @@ class RecordingSession(LiveSession):
     ) -> StopReason:
         running = set(self._target.pidfds)
         poller = self._bpf_cleanup.enter_context(select.epoll())
-        poller.register(self.capture.ring_fd, select.EPOLLIN | select.EPOLLET)
+        for fd in (self.capture.ring_fd, self.capture.runtime_fd):
+            poller.register(fd, select.EPOLLIN | select.EPOLLET)
         for fd in running:
             poller.register(fd, select.EPOLLIN | select.EPOLLONESHOT)
         if requests:
@@ -149,6 +150,8 @@ class RecordingSession(LiveSession):
             if not self._feeder:
                 self.pipeline.evictor.close_unused_files(self.files.is_mapped)
             self._adjust(interval)
+            if self.capture.runtime_fd in ready:
+                interval.sleep_s = AFTER_EXEC_S
         return StopReason.DURATION
 
     def _adjust(self, interval: PollInterval) -> None:

@@ -7,11 +7,11 @@ from contextlib import closing
 from struct import pack
 
 from ebpfprof.capture.targets.command import LaunchedCommand
+from ebpfprof.capture.targets.expected_files import expected_files
 from ebpfprof.capture.trigger import Trigger, TriggerContext
 from ebpfprof.events import Diagnostics
 from ebpfprof.linux import bpf
 from ebpfprof.uprobes.attaching.attacher import ProbeAttacher
-from ebpfprof.uprobes.attaching.expected_files import expected_files
 from ebpfprof.uprobes.attaching.files import (
     MAX_SPECS,
     ProbedFiles,

@@ -9,12 +9,12 @@ from ebpfprof.binary.elf import BadFileError
 from ebpfprof.capture.files import HostFiles
 from ebpfprof.capture.targets import RunningProcesses
 from ebpfprof.capture.targets.command import find_program, original_environment
+from ebpfprof.capture.targets.expected_files import expected_files
 from ebpfprof.errors import ProfilerError
 from ebpfprof.events import Mapped, OpenFile
 from ebpfprof.fs.stalls import StalledError
 from ebpfprof.linux import procfs
 from ebpfprof.modes.trace.unmatched import UnmatchedPatterns
-from ebpfprof.uprobes.attaching.expected_files import expected_files
 from ebpfprof.uprobes.attaching.files import functions_in, refusal_in, settings_for, settings_of
 from ebpfprof.uprobes.attaching.gaps import stall_message
 from ebpfprof.uprobes.planning.calls import CallPlanner

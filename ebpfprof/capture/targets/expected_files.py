@@ -1,6 +1,6 @@
 """Predicts which files a command will map, without running anything.
 
-An extra file costs nothing, while a missing one gets its probes late. So it prefers extra files.
+An extra file costs nothing, while a missing one is prepared late. So it prefers extra files.
 """
 
 import os
@@ -37,6 +37,14 @@ def expected_files(
     for path in reversed(search.found):
         if (fd := fs.open_regular(path)) is not None:
             yield OpenFile(fd, fs.Origin(root, path)), path
+
+
+def direct_needs(arguments: Sequence[str]) -> Iterator[str]:
+    """The command's programs and the names of their libraries, which are much quicker to find."""
+    for program in _programs(arguments):
+        if needs := _needs(program):
+            yield os.path.realpath(program)
+            yield from (f"/{name}" for name in needs.libraries)
 
 
 def _programs(arguments: Sequence[str]) -> Iterator[str]:
