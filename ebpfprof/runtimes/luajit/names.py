@@ -1,0 +1,162 @@
+"""Makes the sites of one process's Lua frames. A frame's name depends on its caller."""
+
+# Compiled with mypyc.
+
+from typing import Final
+
+from ebpfprof.events import Sample
+from ebpfprof.int_map import IntMap
+from ebpfprof.native import i64
+from ebpfprof.profile.model import Line
+from ebpfprof.runtimes.listing.lister import FrameLister
+from ebpfprof.runtimes.listing.lists import CODE, FRAME_BYTES, HASH, POSITION, field
+from ebpfprof.runtimes.listing.names import UNNAMED
+from ebpfprof.runtimes.listing.reader import Code, Memory
+from ebpfprof.runtimes.luajit.blocked_threads import FUNCTION_KIND
+from ebpfprof.runtimes.luajit.prototypes import Prototype, find_prototype
+from ebpfprof.runtimes.luajit.reader import LuaReader
+from ebpfprof.runtimes.luajit.traces import InlinedCall, Trace, find_trace
+from ebpfprof.unwind.sites import Site
+
+_KEY_MASK: Final = (1 << 56) - 1  # keeps a product within a machine word
+_MAX_TRACE_SITES: Final = 1 << 14
+_MAX_KNOWN: Final = 4096
+_SEARCH_INTERVAL_NS: Final = 10_000_000
+
+
+class LuaNames:
+    def __init__(self, lister: FrameLister, reader: LuaReader) -> None:
+        self._lister = lister
+        self._reader = reader
+        self._names = lister.file.names
+        self._in_traces: IntMap[list[Site]] = IntMap()
+        self._traces: dict[int, Trace] = {}  # by the start of the machine code, oldest first
+        self._prototypes: dict[int, Prototype] = {}  # by address
+        self._search_due = 0
+
+    def site(self, sample: Sample, listed: bytes, offset: i64) -> Site:
+        """The site of the frame at this offset of the list. It may be `HIDDEN`."""
+        key = _key(listed, offset)
+        site = self._names.sites.get(key)
+        if site is not None:
+            return site
+        code, position = self._code(sample, listed, offset), int(field(listed, offset + POSITION))
+        called_as = self._called_as(sample, listed, offset)
+        if code is None or called_as is None:
+            return self._site_of(code, position, "")
+        lines = _lines(code, position, called_as)
+        return self._names.add_site(key, lines, self._lister.context)
+
+    def trace(self, sample: Sample, listed: bytes, offset: i64) -> Trace | None:
+        code = self._lister.code(sample, listed, offset)
+        if not isinstance(code, Trace):
+            return None
+        if self._traces.get(code.start) is not code:
+            self._remember(code)
+        return code
+
+    def trace_at(self, sample: Sample, pc: int, table_pointer: int) -> Trace | None:
+        """For a trace that has called the garbage collector, whose number BPF cannot know."""
+        for trace in reversed(self._traces.values()):
+            if trace.start <= pc < trace.end:
+                return trace
+        if sample.time < self._search_due:
+            return None
+        self._search_due = int(sample.time) + _SEARCH_INTERVAL_NS
+        found = find_trace(self._lister.memory(), table_pointer, pc)
+        if found is not None:
+            self._remember(found)
+        return found
+
+    def sites_in_trace(
+        self, sample: Sample, listed: bytes, offset: i64, trace: Trace, pc: int
+    ) -> list[Site]:
+        """The sites of the inlined calls, and then of their caller, which is at this offset."""
+        number = trace.snapshot_number(pc)
+        key = _key(listed, offset) + i64(trace.start + trace.address & _KEY_MASK) + i64(number)
+        sites = self._in_traces.get(key)
+        if sites is None:
+            if self._in_traces.count >= _MAX_TRACE_SITES:
+                self._in_traces = IntMap()
+            sites = self._name_snapshot(sample, listed, offset, trace, number)
+            self._in_traces.put(key, sites)
+        return sites
+
+    def _name_snapshot(
+        self, sample: Sample, listed: bytes, offset: i64, trace: Trace, number: int
+    ) -> list[Site]:
+        calls, has_tail_call = trace.certain_calls(number)
+        on_stack, live = self._code(sample, listed, offset), self._lister.memory()
+        called_as = self._called_as(sample, listed, offset) or ""
+        is_same = isinstance(on_stack, Prototype) and on_stack.position_of(calls[-1].pc) != 0
+        if not (is_same or has_tail_call):  # the trace has just moved the base
+            return [self.site(sample, listed, offset)]
+        sites: list[Site] = []
+        is_alive = len(calls) > int(is_same) and trace.exists_in(live)
+        for call in reversed(calls):
+            code = on_stack if is_same and not sites else self._inlined(call, live, is_alive)
+            position = code.position_of(call.pc) if isinstance(code, Prototype) else 0
+            sites.append(self._site_of(code, position, called_as if sites or is_same else ""))
+            called_as = code.callee_name(position, live) if isinstance(code, Prototype) else ""
+        return sites[::-1]
+
+    def _inlined(self, call: InlinedCall, live: Memory, is_alive: bool) -> Code | None:
+        """As long as a trace exists, so do the functions that it has inlined."""
+        if is_alive:
+            kind = live.number(call.function + FUNCTION_KIND, 1) if call.function else 0
+            if kind:
+                return self._reader.builtin(kind)
+            if found := find_prototype(live, call.pc):
+                return self._known(found)
+        for known in self._prototypes.values():
+            if known.position_of(call.pc):
+                return known
+        return None
+
+    def _called_as(self, sample: Sample, listed: bytes, offset: i64) -> str | None:
+        """None if the caller cannot be read yet."""
+        at = offset + FRAME_BYTES
+        if at + FRAME_BYTES > len(listed) or not field(listed, at + CODE):
+            return ""
+        caller = self._code(sample, listed, at)
+        if isinstance(caller, Prototype):
+            return caller.callee_name(int(field(listed, at + POSITION)), self._lister.memory())
+        return None if caller is None else ""
+
+    def _code(self, sample: Sample, listed: bytes, offset: i64) -> Code | None:
+        code = self._lister.code(sample, listed, offset)
+        return self._known(code) if isinstance(code, Prototype) else code
+
+    def _known(self, prototype: Prototype) -> Prototype:
+        if len(self._prototypes) >= _MAX_KNOWN:
+            self._prototypes.clear()
+        self._prototypes[prototype.address] = prototype
+        return prototype
+
+    def _remember(self, trace: Trace) -> None:
+        """A flush frees all traces, and new ones then take their place."""
+        is_flushed = any(
+            trace.start < each.end and each.start < trace.end for each in self._traces.values()
+        )
+        if is_flushed or len(self._traces) >= _MAX_KNOWN:
+            self._traces.clear()
+            self._in_traces = IntMap()
+        self._traces[trace.start] = trace
+
+    def _site_of(self, code: Code | None, position: int, called_as: str) -> Site:
+        lines = [Line(UNNAMED, 0)] if code is None else _lines(code, position, called_as)
+        return self._names.add_site(0, lines, self._lister.context)
+
+
+def _lines(code: Code, position: int, called_as: str) -> list[Line]:
+    return [code.line(position, called_as)] if isinstance(code, Prototype) else code.lines_at(0)
+
+
+def _key(listed: bytes, offset: i64) -> i64:
+    """Identifies a frame together with its caller."""
+    key = field(listed, offset + HASH) + field(listed, offset + POSITION)
+    caller = offset + FRAME_BYTES
+    if caller + FRAME_BYTES <= len(listed):
+        mixed = field(listed, caller + HASH) + (field(listed, caller + POSITION) % (1 << 24) << 24)
+        key += 3 * (mixed & _KEY_MASK)
+    return key
