@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.dotnet import SOURCES, Dotnet
+from support.dotnet import SOURCES, WITH_MAPS, Dotnet
 from support.jits import (
     assert_chain,
     assert_complete_and_named,
@@ -42,7 +42,6 @@ CALLERS = (
 )
 SPINNING = (*CALLERS, "native_spin", "native_leaf")
 COMPUTING = (*CALLERS, "Known.Chain.Compute", "Known.Chain.Frameless", "Known.Chain.Leaf")
-WITH_MAPS = ("env", "DOTNET_PerfMapEnabled=1", "DOTNET_PerfMapStubGranularity=2")
 
 each_version = pytest.mark.parametrize("version", matrix(*VERSIONS, default=[NEWEST]))
 oldest_and_newest = pytest.mark.parametrize("version", matrix(*VERSIONS, default=["8", NEWEST]))

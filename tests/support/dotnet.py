@@ -7,6 +7,7 @@ from support.runtimes import conda
 from support.tools import PROGRAMS, run
 
 SOURCES = PROGRAMS / "dotnet"
+WITH_MAPS = ("env", "DOTNET_PerfMapEnabled=1", "DOTNET_PerfMapStubGranularity=2")
 
 
 class Dotnet:
@@ -35,6 +36,7 @@ class Dotnet:
     def service(self, folder):
         """Builds the HTTP service, and returns its command. The SDK lacks ASP.NET's runtime."""
         assembly = Path(folder, "Service.dll")
-        run(*self.compiler(assembly, SOURCES / "service" / "Service.cs", packs="*"))
+        source = SOURCES / "service" / "Service.cs"
+        run(*self.compiler(assembly, "-debug:portable", source, packs="*"))
         self.configure(assembly, "AspNetCore")
         return conda(f"dotnet-aspnetcore={self.version}") / "lib" / "dotnet" / "dotnet", assembly

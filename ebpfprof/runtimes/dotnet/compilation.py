@@ -21,7 +21,7 @@ from ebpfprof.unwind.sites import Site
 PATH: Final = "[dotnet]"
 UNKNOWN_LINE: Final = Line(Function("[unknown]", ""), 0)
 
-_MAX_COPIED_BYTES: Final = 4096
+_MAX_COPIED_BYTES: Final = 2048
 _CALLER_GUESSED: Final = MissingFrames(Outcome.CALLER_GUESSED)
 
 

@@ -19,6 +19,7 @@ from ebpfprof.runtimes.dotnet.ready_to_run import ReadyToRunImage
 
 _IMAGE_CACHE_BYTES: Final = 8 << 20
 _MAX_SECTIONS: Final = 2048
+_MAX_COLLECTIBLE: Final = 32
 
 
 class ProcessReader:
@@ -35,7 +36,7 @@ class ProcessReader:
         self._methods = Methods(memory, layout, Modules(memory, self._images, layout, read_file))
         self._begins: list[int] = []
         self._sections: list[Section] = []  # those that are never freed, in the same order
-        self._has_collectible_code = False
+        self._collectible_ends: dict[int, int] = {}  # by where each such section has begun
         self._precompiled: dict[int, ReadyToRunImage] = {}
 
     def find_sections(self, addresses: list[int]) -> None:
@@ -51,9 +52,9 @@ class ProcessReader:
             return self._sections[index - 1]
         section = self.code_map.section_at(address)
         if section and section.is_collectible:
-            self._has_collectible_code = True
+            put_bounded(self._collectible_ends, section.begin, section.end, _MAX_COLLECTIBLE)
         elif section and len(self._begins) < _MAX_SECTIONS:
-            if self._has_collectible_code and not section.module:
+            if self._may_replace_collectible_code(section):
                 section.valid_from = self._clock()
             index = bisect_right(self._begins, section.begin)
             self._begins.insert(index, section.begin)
@@ -79,6 +80,12 @@ class ProcessReader:
         if section.is_collectible:
             compilation.copy_instructions(self._memory.read)
         return compilation
+
+    def _may_replace_collectible_code(self, section: Section) -> bool:
+        """A process that has had many collectible sections also has some that were never seen."""
+        ends = self._collectible_ends
+        overlaps = any(begin < section.end and section.begin < end for begin, end in ends.items())
+        return overlaps or (len(ends) == _MAX_COLLECTIBLE and not section.module)
 
     def _precompiled_image(self, section: Section) -> ReadyToRunImage:
         image = self._precompiled.get(section.begin)

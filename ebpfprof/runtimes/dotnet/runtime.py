@@ -4,12 +4,13 @@
 
 import re
 from bisect import bisect_right
+from functools import partial
 from typing import Final
 
 from ebpfprof.arch.x86_64 import X86_64
 from ebpfprof.binary.elf import BadFileError, Elf
 from ebpfprof.binary.symbols import find_symbols
-from ebpfprof.events import MAX_TIME_NS, UPROBES_PAGE, Mapped
+from ebpfprof.events import MAX_TIME_NS, UPROBES_PAGE, JitFiles, Mapped
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image
@@ -18,9 +19,10 @@ from ebpfprof.process.table import put_bounded
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
 from ebpfprof.runtimes.dotnet.collectible import CollectibleCode, WatchedCode
-from ebpfprof.runtimes.dotnet.compilation import PATH, UNKNOWN_LINE, Compilation
+from ebpfprof.runtimes.dotnet.compilation import PATH, UNKNOWN_LINE, Compilation, exact_rule
+from ebpfprof.runtimes.dotnet.hijack import HijackHelper, find_hijack_helper
 from ebpfprof.runtimes.dotnet.layout import DAC_TABLE_SYMBOL, DESCRIPTOR_SYMBOL, Build
-from ebpfprof.runtimes.dotnet.memory import UnreadableError
+from ebpfprof.runtimes.dotnet.memory import Read, UnreadableError
 from ebpfprof.runtimes.dotnet.perf_map import REMEDY, DotnetDialect, OtherDotnetDialect, guess_rule
 from ebpfprof.runtimes.dotnet.process import ProcessReader
 from ebpfprof.runtimes.jit.runtime import attach_jit
@@ -35,7 +37,7 @@ _MAX_DATA_BYTES: Final = 1 << 20
 _DOUBLE_MAPPED: Final = "/memfd:doublemapper"  # all generated code, unless W^X is turned off
 
 _STUB_LINE: Final = Line(Function("[stub]", ""), 0)
-_MAX_COMPILATIONS: Final = 50_000
+_MAX_COMPILATIONS: Final = 30_000
 _MAX_SITES: Final = 200_000
 _MAX_STUBS: Final = 4096
 _MAX_CHECKED_MAPPINGS: Final = 512
@@ -52,6 +54,7 @@ def detect(image: Image, warn: Warn) -> Attach | None:
     if 0 < version < _OLDEST_VERSION:
         return attach_jit(OtherDotnetDialect(f"it runs .NET {version}, and 8 is the oldest read"))
     code_end = max([part.offset + part.size for part in elf.code_segments()], default=0)
+    hijack = find_hijack_helper(elf)
 
     def attach(context: RuntimeContext, space: AddressSpace, mapping: CodeMapping) -> Runtime:
         bias = image.load_bias(mapping.origin)
@@ -59,7 +62,7 @@ def detect(image: Image, warn: Warn) -> Attach | None:
         symbols = addresses.get(DESCRIPTOR_SYMBOL, 0), addresses.get(DAC_TABLE_SYMBOL, 0)
         build = Build(version, *symbols, image.path, min(code_end, elf.size))
         listed = attach_jit(DotnetDialect())(context, space, mapping)
-        return DotnetRuntime(context, space, build, listed)
+        return DotnetRuntime(context, space, build, hijack, listed)
 
     return attach
 
@@ -78,7 +81,12 @@ class DotnetRuntime(Runtime):
     """`listed` reads the process's perf map and jitdump."""
 
     def __init__(
-        self, context: RuntimeContext, space: AddressSpace, build: Build, listed: Runtime
+        self,
+        context: RuntimeContext,
+        space: AddressSpace,
+        build: Build,
+        hijack: HijackHelper | None,
+        listed: Runtime,
     ) -> None:
         self._path = build.path
         self._code_end: i64 = build.code_end
@@ -86,7 +94,9 @@ class DotnetRuntime(Runtime):
         self._bundle = "" if "/libcoreclr.so" in build.path else build.path
         self._context = context
         self._space = space
+        self._read: Read = partial(context.read, space.pid)
         self._build = build
+        self._hijack = hijack
         self._listed = listed
         self._is_listed = False  # the current frame
         self._reader: ProcessReader | None = None
@@ -115,10 +125,7 @@ class DotnetRuntime(Runtime):
         image = cursor.sites.image
         self._is_listed = False
         if image.elf is not None and (image.path != self._bundle or cursor.offset < self._code_end):
-            if not self._is_hijacked(cursor):
-                return None
-            cursor.mark(UNKNOWN_FUNCTION)
-            return self._unknown_site(cursor)
+            return self._site_in_elf(cursor, image)
         cursor.repeatable_until = MAX_TIME_NS
         site = (self._interrupted if cursor.is_interrupted else self._returns).get(cursor.pc)
         if site is None:
@@ -138,12 +145,16 @@ class DotnetRuntime(Runtime):
     def close(self) -> None:
         self._listed.close()
 
-    def _is_hijacked(self, cursor: FrameCursor) -> bool:
-        """To stop a thread, the runtime replaces a return address by the start of a helper."""
-        callee, sites = cursor.callee, cursor.sites
-        if callee is None or callee.location is None or cursor.is_interrupted:
-            return False
-        return sites.image.path == self._path and not sites.follows_call(cursor.native_site())
+    def _site_in_elf(self, cursor: FrameCursor, image: Image) -> Site | None:
+        hijack, offset = self._hijack, cursor.offset
+        if hijack is None or cursor.is_interrupted or image.path != self._path:
+            return None
+        if offset == hijack.after_call:
+            cursor.native_site().rule = exact_rule(hijack.layout)  # for all later walks too
+        elif offset == hijack.start:  # only the runtime knows the true return address
+            cursor.mark(UNKNOWN_FUNCTION)
+            return self._unknown_site(cursor)
+        return None
 
     def _new_site(self, cursor: FrameCursor, image: Image) -> Site | None:
         reader = self._reader or self._open()
@@ -184,6 +195,9 @@ class DotnetRuntime(Runtime):
             is_own = section is not None or self._is_own(cursor.sites.image)
             # Stubs jump to their targets, so a return address there was a collectible method's.
             return self._stub_site(pc) if is_own and cursor.is_interrupted else None
+        if reader.has_named and not compilation.method.is_named:  # the next try may succeed
+            cursor.repeatable_until = 0
+            return compilation.site_at(self._context, self._read, pc, cursor.is_interrupted)
         if len(self._starts) == _MAX_COMPILATIONS:
             self._starts, self._compilations = [], []
         index = bisect_right(self._starts, compilation.start)
@@ -245,8 +259,9 @@ class DotnetRuntime(Runtime):
         self._is_double_mapped = any(each.path.startswith(_DOUBLE_MAPPED) for each in origins)
         places = [each.start for each in origins if each.path.endswith(".dll")][:1]
         places += [each.start for each in origins if _is_generated(each)]
+        files = self._context.jit_files if self._context.with_lines else None
+        read_file = partial(_read_file, files, self._space.pid) if files else None
         try:
-            read_file = self._read_file if self._context.with_lines else None
             reader = ProcessReader(self._read, self._context.clock, self._build, read_file)
             reader.find_sections(places[:_MAX_CHECKED_MAPPINGS])
         except UnreadableError:
@@ -272,10 +287,7 @@ class DotnetRuntime(Runtime):
         text = f"runs a .NET whose methods cannot be named: {error}. {REMEDY}"
         return self._context.missing_frames(Outcome.RUNTIME_UNSUPPORTED, text)
 
-    def _read(self, address: int, size: int) -> bytes:
-        return self._context.read(self._space.pid, address, size)
 
-    def _read_file(self, path: str, max_bytes: int) -> bytes:
-        files, pid = self._context.jit_files, self._space.pid
-        size = files.read(pid, path, 0, 0).size if files else 0
-        return files.read(pid, path, 0, size).data if files and 0 < size <= max_bytes else b""
+def _read_file(files: JitFiles, pid: int, path: str, max_bytes: int) -> bytes:
+    size = files.read(pid, path, 0, 0).size
+    return files.read(pid, path, 0, size).data if 0 < size <= max_bytes else b""
