@@ -4,7 +4,6 @@ import pytest
 
 from support import golang
 from support.dotnet import Dotnet
-from support.profiler import wait_until
 from support.runtimes import conda
 from support.tools import run
 
@@ -26,7 +25,7 @@ function handle() {
         for (let n = 0; n < 1e7; n++) sum ^= n;
     return sum;
 }
-require("fs").writeFileSync("ready", "");
+require("fs").writeSync(1, "ready\\n");
 handle();"""
 DOTNET_APP = """using System;
 class App {
@@ -81,14 +80,8 @@ def test_node(open_page):
     page = open_page("docs/how-to/node.md")
     page.put_command("node", node)
     page.put("app.js", NODE_APP)
-    page.example("--jit-maps on", "%.* handle")
-
-    page.put("server.js", NODE_APP)
-    page.run("rm ready; export FOREVER=1")
-    earlier_pids = page.pids()
-    page.example("NODE_OPTIONS")
-    wait_until((page.home / "ready").exists)
-    page.workloads += page.pids() - earlier_pids
+    page.example("app.js", "%.* handle")
+    page.start_workload("env FOREVER=1 node app.js", may_stop=False)
     page.example("--pid", "%.* handle")
 
 

@@ -17,7 +17,7 @@ from ebpfprof.runtimes.jit.dialect import Dialect
 from ebpfprof.runtimes.jit.environment import Jit, jits_in, map_variables, not_asked_by_user
 from ebpfprof.runtimes.jit.formats import JitDump, PerfMap, source_line
 from ebpfprof.runtimes.jit.live_files import LiveJitFiles
-from ebpfprof.runtimes.v8 import runtime as v8
+from ebpfprof.runtimes.v8 import perf_maps as v8
 
 SECOND = 1_000_000_000
 HEADER = pack("<4sII20xQ", b"DTiJ", 1, 40, 0)
