@@ -236,23 +236,23 @@ def test_with_other_settings(profiler, chain, setting):
     assert_chain(recorded, SPINNING, is_own)
 
 
-def test_a_program_with_the_runtime_built_in(profiler, chain, tmp_path):
-    """`dotnet publish` makes a single file like this, but also packs the assemblies into it."""
-    dotnet, (_, assembly, *arguments) = Dotnet(NEWEST), chain()
+def test_a_single_file_with_the_runtime_and_the_assemblies(profiler, chain, tmp_path):
+    dotnet, (program, assembly, *arguments) = Dotnet(NEWEST), chain()
     [host] = dotnet.home.glob("packs/*.Host.*/*/runtimes/*/native/singlefilehost")
-    placeholder = hashlib.sha256(b"foobar").hexdigest().encode()
-    program = tmp_path / "server"
-    program.write_bytes(host.read_bytes().replace(placeholder, b"Chain.dll".ljust(64, b"\0")))
-    program.chmod(0o755)
-    for path in [
-        assembly,
-        assembly.with_name("libnative.so"),
-        *dotnet.runtime.glob("*.dll"),
-        *dotnet.runtime.glob("*.so"),
-    ]:
+    [bundler] = dotnet.home.glob("sdk/*/Microsoft.NET.HostModel.dll")
+    parts, placeholder = tmp_path / "parts", hashlib.sha256(b"foobar").hexdigest().encode()
+    parts.mkdir()
+    content = host.read_bytes().replace(placeholder, b"Chain.dll".ljust(64, b"\0"))
+    (parts / "server").write_bytes(content)
+    for path in [assembly, *dotnet.runtime.glob("*.dll")]:
+        shutil.copy(path, parts)
+    run(program, assembly, "bundle", bundler, parts, "server", tmp_path)
+    shutil.rmtree(parts)
+    for path in [assembly.with_name("libnative.so"), *dotnet.runtime.glob("libSystem.*.so")]:
         shutil.copy(path, tmp_path)
+    (tmp_path / "server").chmod(0o755)
     invariant = ("env", "DOTNET_SYSTEM_GLOBALIZATION_INVARIANT=1")
-    recorded = record_running(profiler, (*invariant, program, *arguments))
+    recorded = record_running(profiler, (*invariant, tmp_path / "server", *arguments))
     assert_chain(recorded, SPINNING, is_own)
     assert not [name for name in recorded.strings if "libcoreclr" in name]
 

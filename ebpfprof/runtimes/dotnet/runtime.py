@@ -19,7 +19,13 @@ from ebpfprof.process.table import put_bounded
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
 from ebpfprof.runtimes.dotnet.collectible import CollectibleCode, WatchedCode
-from ebpfprof.runtimes.dotnet.compilation import PATH, UNKNOWN_LINE, Compilation, exact_rule
+from ebpfprof.runtimes.dotnet.compilation import (
+    CALLER_GUESSED,
+    PATH,
+    UNKNOWN_LINE,
+    Compilation,
+    exact_rule,
+)
 from ebpfprof.runtimes.dotnet.hijack import HijackHelper, find_hijack_helper
 from ebpfprof.runtimes.dotnet.layout import DAC_TABLE_SYMBOL, DESCRIPTOR_SYMBOL, Build
 from ebpfprof.runtimes.dotnet.memory import Read, UnreadableError
@@ -130,8 +136,15 @@ class DotnetRuntime(Runtime):
         site = (self._interrupted if cursor.is_interrupted else self._returns).get(cursor.pc)
         if site is None:
             site = self._new_site(cursor, image)
-        if site is not None and site.missing is not None:
-            cursor.mark(site.missing if self._has_named() else self._reason())
+        if site is None or site.missing is None or self._is_listed:
+            return site
+        missing = cursor.missing
+        if site.missing is UNKNOWN_FUNCTION and (listed := self._listed_site(cursor)):
+            if not cursor.is_marked:
+                return listed
+            cursor.missing = missing
+        self._is_listed = False
+        cursor.mark(site.missing if self._has_named() else self._reason())
         return site
 
     def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:
@@ -225,15 +238,13 @@ class DotnetRuntime(Runtime):
             return None
         rule = guess_rule(pc, True, self._read)
         site = self._context.make_site(PATH, [_STUB_LINE], rule)
+        if rule.is_frame_record:  # its instructions did not tell
+            site.missing = CALLER_GUESSED
         put_bounded(self._stubs, pc, site, _MAX_STUBS)
         return site
 
     def _unknown_site(self, cursor: FrameCursor) -> Site:
-        missing = cursor.missing
-        site = self._listed_site(cursor)
-        if site is not None and not cursor.is_marked:
-            return site
-        cursor.missing, cursor.repeatable_until, self._is_listed = missing, 0, False
+        cursor.repeatable_until = 0
         rule = guess_rule(cursor.pc, cursor.is_interrupted, self._read)
         site = self._context.make_site(PATH, [UNKNOWN_LINE], rule)
         site.missing = UNKNOWN_FUNCTION

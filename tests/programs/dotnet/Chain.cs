@@ -65,6 +65,11 @@ unsafe static class Chain
             Again.Run(arguments[1], arguments[2..]);
             return;
         }
+        if (action == "bundle")
+        {
+            Bundle.Run(arguments[1], arguments[2], arguments[3], arguments[4]);
+            return;
+        }
         if (action == "shapes")
         {
             Shapes.Run(long.Parse(arguments[2]));
