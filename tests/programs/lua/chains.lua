@@ -23,7 +23,7 @@ end
 local Shape = {}
 
 function Shape:area()
-  spin() -- area
+  spin()
   count() -- area
 end
 
@@ -36,20 +36,33 @@ function cases.callbacks()
 end
 jit.off(cases.callbacks) -- compiled code must not call back
 
-local function innermost()
-  native.native_spin(5000) -- innermost
+local function innermost(n)
+  if n < 0 then return end -- a trace knows of a call only where it has a check
+  native.native_spin(5000)
+  if n > 1000 then return end
 end
 
-local function middle()
-  innermost() -- middle
+local function middle(n)
+  innermost(n)
+end
+
+local function check(n)
+  if n < 0 then error("negative") end
+end
+
+function cases.checked()
+  for n = 1, 200 do
+    check(n)
+    native.native_spin(5000)
+  end
 end
 
 function cases.inlined()
-  for _ = 1, 200 do middle() end
+  for n = 1, 200 do middle(n) end
 end
 
 local function produce()
-  spin() -- produce
+  spin()
   coroutine.yield()
   spin()
 end
@@ -94,7 +107,7 @@ end
 
 function cases.flushes()
   jit.flush()
-  for _ = 1, 300 do middle() end
+  for n = 1, 300 do middle(n) end
 end
 
 local function deep(left)
@@ -113,6 +126,10 @@ function cases.block()
   print("ready")
   io.stdout:flush()
   native.native_block()
+end
+
+function cases.block_in_coroutine()
+  coroutine.wrap(function() pcall(cases.block) end)()
 end
 
 for index = 3, #arg do

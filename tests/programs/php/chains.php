@@ -122,6 +122,14 @@ function block() {
     fread(STDIN, 1);
 }
 
+function wait() {
+    yield block();
+}
+
+function block_in_generator() {
+    foreach (follow(follow(wait())) as $value);
+}
+
 foreach (array_slice($argv, 2) as $case) {
     $end = cpu_seconds() + $argv[1];
     do ("Shop\\$case")(); while ($case != 'block' && cpu_seconds() < $end);
