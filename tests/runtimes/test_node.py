@@ -40,11 +40,11 @@ pytestmark = pytest.mark.live
 
 FOR_EVER_MS = 600_000
 NATIVES = "--allow-natives-syntax"
-TIERS = ("interpreted", "baseline", "maglev", "turbofan", "inlined")
+TIERS = ("interpreted", "baseline", "maglev", "small", "turbofan", "inlined")
 
 each_version = pytest.mark.parametrize("version", matrix(*VERSIONS, default=[NEWEST]))
 each_build = pytest.mark.parametrize(
-    "version", matrix(*VERSIONS, "host", "debian", default=[NEWEST, "20"])
+    "version", matrix(*VERSIONS, "host", "debian", default=[NEWEST, "24", "20"])
 )
 
 

@@ -18,6 +18,7 @@ _MAX_COUNT: Final = 8192
 _MAX_PADDING: Final = 128
 _SIGNATURE_BYTES: Final = 256
 _MAX_LEAD_BYTES: Final = 16 << 10
+_ROW_BYTES: Final = (12, 16, 28)  # in the table of their bounds, by release
 _METADATA_BYTES: Final = 24  # of each builtin; they start with a pointer to its name
 _NAME_OF: Final = "_ZN2v88internal8Builtins4nameENS0_7BuiltinE"
 _BLOB_CODE: Final = "_ZN2v88internal23DefaultEmbeddedBlobCodeEv"
@@ -79,9 +80,9 @@ def _from_tables(elf: Elf, builtins: range) -> list[tuple[int, int, str]]:
     names, code = targets.get(_NAME_OF, 0), targets.get(_BLOB_CODE, 0)
     if not names or code not in builtins:
         return []
-    data = elf.read_at(targets.get(_BLOB_DATA, 0), 16 * _MAX_COUNT)
+    data = elf.read_at(targets.get(_BLOB_DATA, 0), max(_ROW_BYTES) * _MAX_COUNT)
     # Some hashes come first. Each row starts with an offset and a size.
-    bounds = max([_bounds_in(data[at:], row) for at in (16, 24) for row in (12, 16)], key=len)
+    bounds = max([_bounds_in(data[at:], row) for at in (16, 24) for row in _ROW_BYTES], key=len)
     if not bounds or code + bounds[-1][1] < builtins.stop - _MAX_LEAD_BYTES:
         return []
     rows = []

@@ -11,6 +11,7 @@ from ebpfprof.native import i64, read_i64_le
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.v8.functions import Functions, JsFunction
 from ebpfprof.runtimes.v8.heap import ADDRESS_MASK, PAGE_BYTES, Heap, HeapError, HeapObject
+from ebpfprof.runtimes.v8.maglev import maglev_positions
 from ebpfprof.runtimes.v8.positions import (
     PositionTable,
     baseline_positions,
@@ -25,6 +26,7 @@ _MAX_CODE_BYTES: Final = 1 << 20
 _MAX_HEADER_BYTES: Final = 256
 _MAX_INLININGS: Final = 4096
 _MAX_INLINING_DEPTH: Final = 64
+_POSITION_MASK: Final = (1 << 47) - 1
 _INLINING_BYTES: Final = 16
 _TRAPS: Final = (b"\xcc" * 4, b"\0\0\x20\xd4")  # int3 and brk
 _MAX_REGEXP_FIELDS: Final = 12
@@ -151,8 +153,12 @@ class CodeSpace:
             if index not in inlined:
                 shared = literals.item(index).of_type(layout.shared_type)
                 inlined[index] = functions.function_of(shared, tid)
-            code.inlinings.append((inlined[index], position))
+            code.inlinings.append((inlined[index], position & _POSITION_MASK))
         self.set_function(code, header, function)
+        if not len(code.positions.offsets):
+            self._find_maglev_positions(code, header, data)
+        if code.inlinings and not len(code.positions.offsets):
+            raise HeapError
 
     def pattern_of(self, header: HeapObject, pointer: int) -> str:
         """The source of the regular expression at `pointer`, if it has this code. Else empty."""
@@ -170,6 +176,20 @@ class CodeSpace:
             return heap.name_at(source) if own[0] in fields or own[1] in fields else ""
         except HeapError:
             return ""
+
+    def _find_maglev_positions(self, code: Code, header: HeapObject, data: HeapObject) -> None:
+        """The safepoints follow the instructions, and the relocations hang from their header."""
+        layout, heap = self._layout, self._heap
+        size = header.int32(layout.code_size + 4)
+        if layout.stream_type == layout.code_type or not 0 < size <= _MAX_CODE_BYTES:
+            return
+        code.positions = maglev_positions(
+            code.instructions[LEAD_BYTES:],
+            heap.read(code.end, size),
+            heap.byte_array(header.child(layout.code_start - 8).child(16)),
+            max(data.smi(16 + 8 * (layout.inlinings_index + 1)), 0),
+            [call for _, call in code.inlinings],
+        )
 
     def _header_at(self, address: int, map_word: int) -> HeapObject | None:
         """The Code whose instructions follow the object at this address."""

@@ -12,6 +12,10 @@ _VALUE_MASK: Final = (1 << 47) - 1
 _LAST_PREFIX: Final = 3  # Wide, ExtraWide, and their forms for the debugger
 
 
+def make_position(offset: int, inlining: int) -> int:
+    return (offset + 1 & 0x3FFFFFFF) << 1 | (inlining + 1 & 0xFFFF) << 31
+
+
 def script_offset(position: int) -> int:
     """-1 if the position has none."""
     return -1 if position & 1 else (position >> 1 & 0x3FFFFFFF) - 1

@@ -14,9 +14,13 @@ function turbofan() {
   inlined(); // the call in turbofan
 }
 
+function small() {
+  Reflect.apply(...[turbofan, null, []]); // the call in small
+}
+
 function maglev() {
   amount += 0;
-  Reflect.apply(...[turbofan, null, []]); // the call in maglev
+  small(); // the call in maglev
 }
 
 function baseline() {
@@ -29,11 +33,11 @@ function interpreted() {
   baseline(); // the call in interpreted
 }
 
-for (const f of [inlined, turbofan, maglev]) %PrepareFunctionForOptimization(f);
+for (const f of [inlined, turbofan, small, maglev]) %PrepareFunctionForOptimization(f);
 interpreted(), interpreted();
 %OptimizeFunctionOnNextCall(turbofan);
 turbofan();
-if (parseInt(process.versions.node) >= 22) eval("%OptimizeMaglevOnNextCall(maglev)");
+if (parseInt(process.versions.node) >= 24) eval("%OptimizeMaglevOnNextCall(maglev)");
 maglev();
 %CompileBaseline(baseline);
 amount = 2e9 + 0.5;
