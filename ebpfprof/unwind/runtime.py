@@ -94,6 +94,10 @@ class Runtime:
         """What the merged stack trace still lacks. `site_at` uses `cursor.mark` instead."""
         return None
 
+    def labels_of(self, sample: Sample) -> tuple[tuple[str, str], ...]:
+        """Labels for the sample that was just unwound. They replace any of the same names."""
+        return ()
+
     def prefetch(self, sample: Sample) -> bool:
         """Reads the memory that a replay will need. False if the sample must be unwound for it."""
         return False

@@ -86,12 +86,3 @@ def test_a_file_of_another_user_is_not_read(profiler, compiler, form, tmp_path):
     assert recorded.samples("in_first") > 50
     assert not recorded.through("first one")
     assert {stack.labels["unwind"] for stack in recorded.through("in_first")} == {"no-jit-map"}
-
-
-def test_a_map_that_we_did_not_request_is_kept(profiler, compiler):
-    process = profiler.start("--jit-maps", "on", "--", compiler, "map")
-    process.stdin.write(b"!")
-    recorded = profiler.finish(process)
-    files = [files_of(stack.labels["pid"])[0] for stack in recorded.through("in_first")]
-    assert b"first one" in files[0].read_bytes()
-    files[0].unlink()

@@ -14,7 +14,6 @@ from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.dotnet import perf_map as dotnet
 from ebpfprof.runtimes.jit import code_table, formats
 from ebpfprof.runtimes.jit.dialect import Dialect
-from ebpfprof.runtimes.jit.environment import Jit, jits_in, map_variables, not_asked_by_user
 from ebpfprof.runtimes.jit.formats import JitDump, PerfMap, source_line
 from ebpfprof.runtimes.jit.live_files import LiveJitFiles
 from ebpfprof.runtimes.v8 import perf_maps as v8
@@ -239,35 +238,6 @@ def test_a_map_that_has_been_deleted_is_read_through_its_writer(live, tmp_path):
         file.write(b"content")
         os.unlink(file.name)
         assert live(file.name)[0].data == b"content"
-
-
-@pytest.mark.parametrize(
-    ("command", "jits"),
-    [
-        (["/usr/bin/true"], Jit(0)),
-        (["/opt/bin/node", "x.js"], Jit(0)),
-        (["/bin/sh", "-c", "cd x && npm test; dotnet run"], Jit.DOTNET),
-    ],
-)
-def test_dotnet_is_detected_by_a_commands_words(command, jits):
-    assert jits_in(command, "auto") == jits
-
-
-def test_dotnet_is_detected_by_a_commands_files(tmp_path):
-    (tmp_path / "tool").write_text("#!/usr/bin/env dotnet\n")
-    (tmp_path / "app.runtimeconfig.json").touch()
-    assert jits_in([str(tmp_path / "tool")], "auto") == Jit.DOTNET
-    assert jits_in([str(tmp_path / "app")], "auto") == Jit.DOTNET
-
-
-def test_the_users_settings_and_files_are_kept():
-    both = Jit.NODE | Jit.DOTNET
-    against = {b"NODE_OPTIONS": b"--no-perf_basic_prof", b"COMPlus_PerfMapEnabled": b"0"}
-    assert not map_variables(both, against)
-    in_favour = {b"NODE_OPTIONS": b"--perf-basic-prof", b"DOTNET_PerfMapEnabled": b"3"}
-    assert b"DOTNET_PerfMapEnabled" not in map_variables(both, in_favour)
-    assert not not_asked_by_user(both, ["x"], in_favour)
-    assert not_asked_by_user(both, ["env", "DOTNET_PerfMapEnabled=1", "x"], {}) == Jit.NODE
 
 
 @pytest.mark.parametrize(

@@ -28,11 +28,9 @@ class Dialect:
     path = "[jit]"
     owns_generated_code = False  # all code outside ELF files is the compiler's, listed or not
     is_dump_buffered = False  # the perf map is then searched before the jitdump
-    can_request_files = False  # a running process can be asked to start writing them
     no_files_warning = (  # follows the name of the process
         "runs generated code that has no names: have its runtime write a perf map or a jitdump."
     )
-    precompiled_warning = ""  # given if over 2% of the frames are in unlisted precompiled code
 
     def function(self, name: str) -> Function:
         return Function(name, name)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
-from ebpfprof.events import MAX_TIME_NS, UPROBES_PAGE, Mapped, Sample
+from ebpfprof.events import MAX_TIME_NS, UPROBES_PAGE, Mapped
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image
@@ -21,7 +21,6 @@ from ebpfprof.runtimes.jit.dialect import Dialect
 from ebpfprof.runtimes.jit.formats import JitDump, JitFile, PerfMap
 from ebpfprof.runtimes.jit.moved_text import restore_moved_text
 from ebpfprof.runtimes.jit.unknown_code import UNCLEAR, UnknownCode, may_skip_native_caller
-from ebpfprof.unwind.frame_list import FrameList
 from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION, MissingFrames, Outcome
 from ebpfprof.unwind.rule import Rule
 from ebpfprof.unwind.runtime import FrameCursor, Runtime
@@ -34,9 +33,7 @@ _MAX_INHERITED_FILES: Final = 8
 
 _MAX_UNLISTED: Final = 16384
 _MAX_SITES: Final = 100_000
-_FEW_FRAMES: Final = 500  # so that a stray frame in a short recording causes no warning
 _RENAMING_INTERVAL_NS: Final = 100_000_000
-_REQUEST_INTERVAL_NS: Final = 100_000_000
 # A reused frame counts as sampled for this long, which is short against a perf map's idle time.
 _REUSE_NS: Final = 50_000_000
 _CALLER_GUESSED: Final = MissingFrames(Outcome.CALLER_GUESSED)
@@ -143,11 +140,9 @@ class _ProcessFiles:
 class _UnlistedCode:
     """An address that no file lists yet. Compilers buffer their files, so it may be named later."""
 
-    def __init__(self, site: Site, time: int, is_precompiled: bool) -> None:
+    def __init__(self, site: Site, time: int) -> None:
         self.site = site
         self.time = time
-        self.is_precompiled = is_precompiled
-        self.frames = 0
 
 
 class JitRuntime(Runtime):
@@ -171,11 +166,9 @@ class JitRuntime(Runtime):
         self._with_sites: list[JitCode] = []
         self._site_count = 0
         self._unlisted: dict[int, _UnlistedCode] = {}  # by address
-        self._frames: i64 = 0
         self._reads = self._failed_reads = 0  # of instructions, for the rule being made
         self._file_updates = 0
         self._renaming_due = 0
-        self._request_due = 0
 
     def describe(self) -> str:
         if self._owns_generated_code:
@@ -215,13 +208,6 @@ class JitRuntime(Runtime):
     def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:
         return self.rule or site.rule
 
-    def merges_frames(self) -> bool:
-        return bool(self._dialect.precompiled_warning)
-
-    def missing_frames_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
-        self._frames += frame_list.count  # `site_at` does not see those that are reused
-        return None
-
     def on_mapped(self, mapped: Mapped) -> None:
         self._files.on_mapped(mapped)
         if self._space and (mapping := self._space.find(mapped.start)):
@@ -239,9 +225,6 @@ class JitRuntime(Runtime):
         if self._unlisted:
             self._files.finish()
             self._name_unlisted()
-        missed = sum(each.frames for each in self._unlisted.values() if each.is_precompiled)
-        if missed * 50 > int(self._frames) + _FEW_FRAMES:
-            self._context.warn(self._dialect.precompiled_warning)
         self._files.close()
 
     def code_at(self, address: int, cursor: FrameCursor) -> JitCode | None:
@@ -339,8 +322,6 @@ class JitRuntime(Runtime):
         else:
             rule = self.rule = self._unknown.rule_at(cursor)
             is_caller_known = rule is not UNCLEAR
-        if not has_files:
-            self._request_files(cursor.sample.time)
         if self.mark_if_no_file(cursor):
             site = cursor.native_site()
             if not site.rule.method:  # no native method can unwind a .NET assembly
@@ -354,9 +335,8 @@ class JitRuntime(Runtime):
             name = f"[unknown in {os.path.basename(image.path)}]" if is_precompiled else "[unknown]"
             site = self._context.make_site(dialect.path, [Line(Function(name, ""), 0)], rule)
             site.is_provisional = True
-            self._unlisted[address] = _UnlistedCode(site, cursor.sample.time, is_precompiled)
+            self._unlisted[address] = _UnlistedCode(site, cursor.sample.time)
         unlisted = self._unlisted[address]
-        unlisted.frames += 1
         cursor.mark(_NOT_IN_MAP if is_caller_known else _CALLER_GUESSED)
         return unlisted.site
 
@@ -370,11 +350,3 @@ class JitRuntime(Runtime):
                 site, lines, path = unlisted.site, [self._line(code, address)], self._dialect.path
                 site.location = self._context.make_site(path, lines, site.rule).location
                 del self._unlisted[address]
-
-    def _request_files(self, time: int) -> None:
-        """Called only after generated code has run: .NET crashes if it is asked as it starts."""
-        files = self._context.jit_files
-        if files and self._dialect.can_request_files and time >= self._request_due:
-            self._request_due = time + _REQUEST_INTERVAL_NS
-            files.request_files(self._pid)
-            self._files.catch_up(time)

@@ -57,9 +57,6 @@ class _GrowingFile:
         content = self._content[: self._written]
         return FilePiece(TIME, len(content), content[offset : offset + size], TIME)
 
-    def request_files(self, pid):
-        pass
-
     def release(self, pid):
         pass
 
