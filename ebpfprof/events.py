@@ -265,9 +265,6 @@ class JitFiles(Protocol):
     def read(self, pid: int, path: str, offset: int, size: int) -> FilePiece:
         """The path is as the process sees it, with "{pid}" for the pid in its own namespace."""
 
-    def request_files(self, pid: int) -> None:
-        """Asks a running process to start writing its files, if the user has allowed that."""
-
     def release(self, pid: int) -> None:
         """Closes the process's files."""
 

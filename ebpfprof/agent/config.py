@@ -89,8 +89,6 @@ def _fixed(given: Layer, node: str) -> FixedSettings:
         ring_size=given["ring-size"] or 0,
         follow_children=not given["no-children"],
         loader=given["loader"],
-        jit_maps=given["jit-maps"],
-        ask_dotnet=bool(given["ask-dotnet"]),
     )
     token_file, ca_file = given["pod-api-token-file"] or "", given["pod-api-ca-file"] or ""
     return FixedSettings(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ebpfprof.agent.settings import LabelRule, ListenAddress
-from ebpfprof.capture.options import JIT_MAPS, LOADERS
+from ebpfprof.capture.options import LOADERS
 from ebpfprof.session import values
 from ebpfprof.store.layout import DEFAULT_FOLDER
 
@@ -133,10 +133,6 @@ OPTIONS = (
     Option("stack-limit", values.stack_limit, "SIZE", "stack bytes copied per sample", "512K"),
     Option("ring-size", values.ring_size, "SIZE", "BPF's buffer of samples (default: automatic)"),
     Option("loader", _one_of("auto", *LOADERS), "NAME", "how BPF is loaded", "auto"),
-    Option(
-        "jit-maps", _one_of(*JIT_MAPS), "WHEN", "perf maps: auto for .NET, on for Node too", "auto"
-    ),
-    Option("ask-dotnet", _switch, "", "ask running .NET processes for perf maps; may crash them"),
     Option("label", _pair, "NAME=VALUE", "a label for all samples", is_list=True),
     Option("keep", _pair, "LABEL=GLOB", "keep only samples that match a rule", is_list=True),
     Option("drop", _pair, "LABEL=GLOB", "drop samples that match a rule", is_list=True),

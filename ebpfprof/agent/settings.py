@@ -61,7 +61,7 @@ class FixedSettings(NamedTuple):
 
 _OPTIONS = {
     "pids": "pid",
-    "options": "stack-limit, ring-size, loader, jit-maps, ask-dotnet or no-children",
+    "options": "stack-limit, ring-size, loader or no-children",
     "with_offcpu": "offcpu",
     "with_lines": "inline",
     "debug_dirs": "debug-dir",

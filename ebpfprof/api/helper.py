@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from ebpfprof.api.link import PAUSE, STARTED, STOP
-from ebpfprof.capture.options import JIT_MAPS, LOADERS, PERF_EVENTS
+from ebpfprof.capture.options import LOADERS, PERF_EVENTS
 from ebpfprof.capture.targets import Target, have_exited
 from ebpfprof.capture.targets.command import LaunchedCommand, command_user, original_environment
 from ebpfprof.errors import DEBUG_HINT, ProfilerError, is_debugging
@@ -49,7 +49,6 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "stack_limit": values.stack_limit,
     "ring_size": values.ring_size,
     "loader": partial(_one_of, ("auto", *LOADERS)),
-    "jit_maps": partial(_one_of, JIT_MAPS),
     "debug_dirs": lambda folders: list(map(values.folder, folders)),
 }
 

@@ -37,8 +37,6 @@ def record(
     inline: bool = True,
     debug_dirs: Sequence[str | os.PathLike[str]] = (),
     loader: Literal["auto", "libbpf", "bcc"] = "auto",
-    jit_maps: Literal["auto", "on", "off"] = "auto",
-    ask_dotnet: bool = False,
     raw: str | os.PathLike[str] | None = None,
 ) -> "Recording":
     """Starts a recording, and returns once sampling is on.
@@ -67,7 +65,6 @@ def record(
         "stack_limit": stack_limit,
         "ring_size": ring_size,
         "loader": loader,
-        "jit_maps": jit_maps,
         "raw": None if raw is None else os.path.abspath(raw),
     }
     keywords = {
@@ -77,7 +74,6 @@ def record(
         "no_children": not children,
         "no_inline": not inline,
         "paused": bool(paused),
-        "ask_dotnet": bool(ask_dotnet),
     }
     ends_with_caller = not any(targets) and duration is None
     return Recording(HelperProcess(keywords, paths_of(command or [])), ends_with_caller)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from itertools import chain
 from typing import Protocol
@@ -36,14 +36,6 @@ _MAX_STARTED_RUNTIMES = 256
 
 class JitHooks(Protocol):
     """The calls that let the readers of JIT files follow the target's processes."""
-
-    def launch_variables(
-        self, arguments: Sequence[str], environment: Mapping[bytes, bytes]
-    ) -> dict[bytes, bytes]:
-        """Returns the variables to add to the environment of a launched command."""
-
-    def needs_all_processes(self) -> bool:
-        """Whether a process matters even if it is never sampled."""
 
     def on_new_process(self, pid: int, root: Root) -> None:
         """Called on the watcher thread, right after an exec."""
@@ -118,13 +110,12 @@ class LiveCapture:
             programs.pid_filter,
             self._add_process,
             programs.set_target_cgroup,
-            jit_files.launch_variables,
         )
         with self.attaching():
             target.select(self._selector)
         self.trigger.prepare()
         self.has_only_samples = type(self.trigger) is Trigger
-        decoder.skips_unsampled = self.has_only_samples and not jit_files.needs_all_processes()
+        decoder.skips_unsampled = self.has_only_samples
 
     def attaching(self) -> AbstractContextManager[None]:
         """Shortens file timeouts if there are probes, which already slow the target down."""

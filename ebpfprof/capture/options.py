@@ -12,7 +12,6 @@ MIN_RING_SIZE = 64 << 10
 MAX_RING_SIZE = 1 << 30
 MAX_SAMPLE_BYTES = 1 << 30
 LOADERS = ("libbpf", "bcc")  # in the order that "auto" tries them
-JIT_MAPS = ("auto", "on", "off")
 
 
 class PerfEvent(NamedTuple):
@@ -56,8 +55,6 @@ class CaptureOptions(NamedTuple):
     loader: str = "auto"
     mode: str = "cpu"
     sample_bytes: int = 512 << 10  # mean bytes between heap samples; 1 takes every allocation
-    jit_maps: str = "auto"  # whether a launched Node or .NET is made to write a perf map
-    ask_dotnet: bool = False  # whether a running .NET is asked to write one
     ring_size: int = 0  # in bytes, rounded up; 0 picks a size from the other options
 
     @property

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 from ebpfprof import __version__
-from ebpfprof.capture.options import JIT_MAPS, LOADERS, CaptureOptions
+from ebpfprof.capture.options import LOADERS, CaptureOptions
 from ebpfprof.cli import terminal
 from ebpfprof.errors import UsageError
 from ebpfprof.modes.registry import ModeSpec
@@ -216,19 +216,6 @@ class Parser(argparse.ArgumentParser):
             choices=("auto", *LOADERS),
             default=defaults.loader,
             help="how to load the BPF programs; auto tries libbpf, then bcc (default %(default)s)",
-        )
-        add(
-            "--jit-maps",
-            choices=JIT_MAPS,
-            default=defaults.jit_maps,
-            help="make a launched runtime write the names of its JIT code: auto does so for .NET, "
-            "on also for Node (default %(default)s)",
-        )
-        add(
-            "--ask-dotnet",
-            action="store_true",
-            help="ask running .NET processes to write the names of their JIT code; "
-            "this can crash them",
         )
         add("-v", "--verbose", action="store_true", help="print details, such as the loader in use")
 

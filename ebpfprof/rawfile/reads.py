@@ -100,9 +100,6 @@ class RecordingJitFiles:
         self._save(pid, path, offset, piece)
         return piece
 
-    def request_files(self, pid: int) -> None:
-        self._files.request_files(pid)
-
     def release(self, pid: int) -> None:
         self._files.release(pid)
 
@@ -149,9 +146,6 @@ class SavedJitFiles:
     def read(self, pid: int, path: str, offset: int, size: int) -> FilePiece:
         file = self._files.get(pid, {}).get(path)
         return file.read(offset, size) if file else _NOTHING
-
-    def request_files(self, pid: int) -> None:
-        """The files that it caused are in the capture."""
 
     def release(self, pid: int) -> None:
         self._files.pop(pid, None)

@@ -43,9 +43,7 @@ class LiveSession:
                 cleanup.enter_context(Timeouts.while_sampling())
             self.files = files = cleanup.enter_context(closing(HostFiles()))
             self._bpf_cleanup = cleanup.enter_context(ExitStack())
-            self.jit_files = jit_files = LiveJitFiles(
-                files.mount_namespaces, search.warn, options.ask_dotnet, options.jit_maps
-            )
+            self.jit_files = jit_files = LiveJitFiles(files.mount_namespaces, search.warn)
             self._bpf_cleanup.callback(jit_files.close)
             self.capture = capture = LiveCapture(
                 target,

@@ -30,7 +30,8 @@ class IntervalSampler(ExitStack):
             ContinuousSession(target, request.options, request.unwind_options(warn))
         )
         self._kernel_events = self.enter_context(select.epoll())
-        self._kernel_events.register(self._session.fd, select.EPOLLIN | select.EPOLLET)
+        for fd in (self._session.fd, self._session.capture.runtime_fd):
+            self._kernel_events.register(fd, select.EPOLLIN | select.EPOLLET)
         for fd in target.pidfds:
             self._kernel_events.register(fd, select.EPOLLIN | select.EPOLLONESHOT)
         self._options = options
@@ -58,7 +59,10 @@ class IntervalSampler(ExitStack):
         due_at = min(self._wakes_at, self._cuts_at, self._ends_at)
         ready = {fd for fd, _ in poller.poll(max(due_at - time.monotonic(), 0) * 1000)}
         ours = self._kernel_events.fileno()
-        if (ours in ready and self._kernel_events.poll(0)) or time.monotonic() >= due_at:
+        woken_by = dict(self._kernel_events.poll(0) if ours in ready else ())
+        if self._session.capture.runtime_fd in woken_by:
+            self._sleep_s = _FIRST_SLEEP_S
+        if woken_by or time.monotonic() >= due_at:
             try:
                 self._step()
             except (OSError, ProfilerError) as error:  # the history can still be saved

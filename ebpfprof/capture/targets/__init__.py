@@ -3,7 +3,7 @@
 import fcntl
 import os
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from struct import Struct
 from typing import NamedTuple
@@ -28,7 +28,6 @@ class TargetSelector(NamedTuple):
     pid_filter: PidFilter
     add: Callable[[int], None]  # marks a running process and reads its mappings
     set_cgroup: Callable[[int], None]  # takes a descriptor of the folder
-    launch_variables: Callable[[Sequence[str], Mapping[bytes, bytes]], dict[bytes, bytes]]
 
     def add_readable(self, pids: Iterable[int]) -> None:
         """Skips the processes whose mappings we may not read."""

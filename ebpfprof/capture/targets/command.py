@@ -1,7 +1,6 @@
 """A command as the target: it is launched as the right user, and recorded from its exec on."""
 
 import errno
-import marshal
 import os
 import pwd
 import signal
@@ -90,7 +89,6 @@ class LaunchedCommand(Target):
         # What is really run: the program's path comes first, or the shell and then the script's.
         self.arguments = [*([_SHELL] if _is_plain_script(path) else []), path, *arguments[1:]]
         self.environment = user.environment(environment) if user else environment
-        self._added_variables: dict[bytes, bytes] = {}
         self._has_started = False
         self._wait_status: int | None = None
         if user:
@@ -114,12 +112,11 @@ class LaunchedCommand(Target):
         self.pidfds.append(os.pidfd_open(self.pid))
         children = CHILDREN if selector.options.follow_children else 0
         selector.pid_filter.set(self.pid, AFTER_EXEC | children)
-        self._added_variables = selector.launch_variables(self.arguments, self.environment)
 
     def start(self) -> None:
         # The pipe is broken if the child was killed while it waited.
-        with suppress(BrokenPipeError), open(self._start_writer, "wb", closefd=False) as pipe:
-            marshal.dump(self._added_variables, pipe)
+        with suppress(BrokenPipeError):
+            os.write(self._start_writer, b"!")
         if error := os.read(self._error_reader, 1):
             raise self._explain(error[0])
         self._has_started = True
@@ -149,8 +146,8 @@ class LaunchedCommand(Target):
 
     def _run_child(self, path: str, arguments: Sequence[str], start: int, errors: int) -> NoReturn:
         try:
-            with open(start, "rb") as pipe:  # EOFError if the parent is gone
-                environment = {**self.environment, **marshal.load(pipe)}
+            if not os.read(start, 1):  # the parent is gone
+                raise EOFError
             if self._user:
                 try:
                     self._user.become()
@@ -158,11 +155,11 @@ class LaunchedCommand(Target):
                     raise OSError(_CANNOT_CHANGE_USER, "") from None
             _restore_signals()
             try:
-                os.execve(path, list(arguments), environment)
+                os.execve(path, list(arguments), self.environment)
             except OSError as error:
                 if error.errno != errno.ENOEXEC or self.arguments[0] == path:
                     raise
-            os.execve(_SHELL, self.arguments, environment)  # as execvp does
+            os.execve(_SHELL, self.arguments, self.environment)  # as execvp does
         except OSError as error:
             os.write(errors, bytes([error.errno or errno.EINVAL]))
         finally:
