@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from ebpfprof import __version__
 from ebpfprof.cli.arguments import Parser, terminal_columns
 from ebpfprof.cli.terminal import show
-from ebpfprof.doctor.checks import CHECKS, CheckRunner, Finding, Verdict
+from ebpfprof.doctor.checks import CHECKS, CheckRunner, Finding, ProcessRunner, Verdict
 from ebpfprof.errors import UsageError
+from ebpfprof.session import values
 
 _JSON_VERSION = 1
 _PYTHON_VERSION = sys.version.split()[0]
@@ -19,12 +20,13 @@ _EPILOG = """\
 examples:
   sudo ebpfprof doctor                   run all checks, and show how to fix each failure
   sudo ebpfprof doctor uprobes           can this host trace?
+  sudo ebpfprof doctor --pid 1234        will this process's stacks be complete?
   sudo ebpfprof doctor --json            for a script, or a bug report
 
 exit status:
   0  recording works, though features may be missing
   1  something fatal was found
-  3  nothing fatal, but a CHECK that you named did not pass
+  3  nothing fatal, but a CHECK that you named, or the process, did not pass
 """
 
 
@@ -33,16 +35,18 @@ def main(arguments: list[str]) -> int:
     for name in parsed.checks:
         if name not in CHECKS:
             raise UsageError(f"there is no check {name}: choose from {', '.join(CHECKS)}")
-    runner = CheckRunner(parsed.checks)
+    if parsed.pid and parsed.checks:
+        raise UsageError("--pid examines a process, and a CHECK the host: give only one of them")
+    runner = ProcessRunner(parsed.pid) if parsed.pid else CheckRunner(parsed.checks)
     (_show_json if parsed.json else _show_text)(runner)
     return runner.exit_status()
 
 
 def parser() -> Parser:
     parser = Parser(
-        usage="ebpfprof doctor [CHECK]... [--json]",
+        usage="ebpfprof doctor [CHECK]... [--pid N] [--json]",
         description="Checks each prerequisite, profiles a child of its own, and shows how to fix\n"
-        "each failure. It changes nothing, and looks at no other process.",
+        "each failure. It changes nothing, and looks at no other process without --pid.",
         epilog=_EPILOG,
     )
     parser.add_argument(
@@ -50,6 +54,13 @@ def parser() -> Parser:
         nargs="*",
         metavar="CHECK",
         help=f"run only these checks and those that they depend on: {', '.join(CHECKS)}",
+    )
+    parser.add_argument(
+        "--pid",
+        type=values.pid,
+        metavar="N",
+        help="instead, record this process for a second, and say which runtimes it has and "
+        "what its stacks will show",
     )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.suggestions["checks"] = CHECKS

@@ -150,6 +150,21 @@ class CheckRunner:
             self._blockers[name].add(names[0])
 
 
+class ProcessRunner(CheckRunner):
+    """Examines one process instead of the host."""
+
+    def __init__(self, pid: int) -> None:
+        super().__init__(["stacks"])
+        self._pid = pid
+
+    def run(self) -> Iterator[Finding]:
+        from ebpfprof.doctor.process import examine  # noqa: PLC0415 - it imports the pipeline
+
+        for finding in examine(self._pid):
+            self.findings[finding.check] = finding
+            yield finding
+
+
 def _with_needs(names: Sequence[str]) -> set[str]:
     return set(names).union(*(_with_needs(CHECKS[name].needs) for name in names))
 

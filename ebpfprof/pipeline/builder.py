@@ -137,7 +137,7 @@ def _is_nameless_jit_code(location: Location) -> bool:
 
 
 def _labels_of(thread: ThreadLabels) -> Labels:
-    process_name, thread_name, executable, cgroup = thread
+    process_name, thread_name, executable, cgroup, added = thread
     known = {"executable": executable, "cgroup": cgroup} | owner_labels(cgroup)
-    present = [(name, value) for name, value in known.items() if value]
-    return (("comm", process_name), ("thread", thread_name), *present)
+    present = {name: value for name, value in known.items() if value}
+    return tuple(({"comm": process_name, "thread": thread_name} | present | dict(added)).items())

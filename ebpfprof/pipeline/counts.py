@@ -12,7 +12,9 @@ from ebpfprof.native import append, i64, vec
 from ebpfprof.profile.stack_tree import EMPTY, StackTree
 from ebpfprof.unwind.outcome import Outcome
 
-ThreadLabels = tuple[str, str, str, str]  # the names of process and thread, executable, cgroup
+RuntimeLabels = tuple[tuple[str, str], ...]
+# The names of process and thread, executable, cgroup, and what runtimes have added.
+ThreadLabels = tuple[str, str, str, str, RuntimeLabels]
 # All of a stack but its user frames: kernel addresses, how unwinding ended, and the mode's state.
 StackDetails = tuple[bytes, Outcome, str]
 
@@ -29,10 +31,13 @@ _ROW_VALUES: Final = 3
 class StackOwner:
     """A thread, with the labels that its process had when it was sampled."""
 
-    def __init__(self, thread: Thread, executable: str = "", cgroup: str = "") -> None:
+    def __init__(
+        self, thread: Thread, executable: str = "", cgroup: str = "", added: RuntimeLabels = ()
+    ) -> None:
         self.thread = thread
         self.executable = executable
         self.cgroup = cgroup
+        self.added = added
         self.number: i64 = -1  # in the `CountTable` with this serial number
         self.table_serial: i64 = -1
 
@@ -61,7 +66,7 @@ class StackTrace:
     def key(self) -> tuple[object, ...]:
         """Equal for equal stacks of one thread."""
         owner = self.owner
-        labels = (owner.thread, owner.executable, owner.cgroup)
+        labels = (owner.thread, owner.executable, owner.cgroup, owner.added)
         return labels, self.outcome, self.kernel, self.tree, self.node
 
     def move_to(self, tree: StackTree) -> None:
@@ -141,7 +146,7 @@ class CountTable:
     def _thread_number(self, owner: StackOwner) -> i64:
         if owner.table_serial != self.serial:
             thread = owner.thread
-            key = (thread.process_name, thread.name, owner.executable, owner.cgroup)
+            key = (thread.process_name, thread.name, owner.executable, owner.cgroup, owner.added)
             labels = self.labels.setdefault(key, len(self.labels))
             process = self.processes.number(labels, thread.pid)
             owner.number = self.threads.number(process, thread.tid)

@@ -19,7 +19,7 @@ from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64
 from ebpfprof.pipeline.builder import ProfileBuilder
 from ebpfprof.pipeline.copy_hints import update_copy_hints
-from ebpfprof.pipeline.counts import StackOwner, StackTrace
+from ebpfprof.pipeline.counts import RuntimeLabels, StackOwner, StackTrace
 from ebpfprof.pipeline.eviction import Evictor
 from ebpfprof.pipeline.kernel_locations import KernelSymbolizer
 from ebpfprof.pipeline.mode import Mode
@@ -27,7 +27,7 @@ from ebpfprof.pipeline.options import PipelineInputs, PipelineResult, UnwindOpti
 from ebpfprof.pipeline.site_locations import SiteSymbolizer
 from ebpfprof.process.images import Images
 from ebpfprof.process.space import AddressSpace
-from ebpfprof.process.table import ProcessTable
+from ebpfprof.process.table import ProcessTable, put_bounded
 from ebpfprof.profile.stack_tree import EMPTY
 from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.manager import RuntimeManager
@@ -38,6 +38,7 @@ from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.unwinder import Unwinder, UnwindResult
 
 _MAX_KNOWN_THREADS: Final = 1 << 12
+_MAX_LABEL_SETS: Final = 16  # of one thread
 
 
 class _KnownThread:
@@ -50,6 +51,19 @@ class _KnownThread:
         self.space = space
         self.runtimes = runtimes
         self.changes = changes
+        self._labelled: dict[RuntimeLabels, StackOwner] = {}
+
+    def owner_of(self, sample: Sample) -> StackOwner:
+        """With the labels that the runtimes give a sample that they have just seen."""
+        owner = self.owner
+        for runtime in self.runtimes:
+            if labels := runtime.labels_of(sample):
+                labels = owner.added + labels if owner.added else labels
+                if labels not in self._labelled:
+                    labelled = StackOwner(owner.thread, owner.executable, owner.cgroup, labels)
+                    put_bounded(self._labelled, labels, labelled, _MAX_LABEL_SETS)
+                owner = self._labelled[labels]
+        return owner
 
 
 class Pipeline:
@@ -120,7 +134,7 @@ class Pipeline:
         walk = self._unwind(sample, thread.space, thread.runtimes)
         tree = self.mode.stack_counts.table.tree
         node = walk.frames.node_in(tree) if walk.frames else i64(EMPTY)
-        stack = StackTrace(thread.owner, walk.outcome, sample.kernel_stack, tree, node)
+        stack = StackTrace(thread.owner_of(sample), walk.outcome, sample.kernel_stack, tree, node)
         stack.last_sp, stack.has_root = walk.last_sp, walk.has_root()
         self.mode.on_sample(sample, stack)
         self.evictor.after_sample(sample.time)

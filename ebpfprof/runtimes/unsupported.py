@@ -46,9 +46,15 @@ class FunctionSet:
 class UnsupportedRuntime(Runtime):
     """`hides_frames` says whether a native frame is running code of the language."""
 
-    def __init__(self, hides_frames: Callable[[Site], bool], missing: MissingFrames) -> None:
+    def __init__(
+        self, hides_frames: Callable[[Site], bool], missing: MissingFrames, cause: str
+    ) -> None:
+        self._cause = cause
         self._hides_frames = hides_frames
         self._missing = missing
+
+    def describe(self) -> str:
+        return f"Stacks show native frames only: {self._cause}."
 
     def merges_frames(self) -> bool:
         return True
@@ -69,7 +75,7 @@ class UnsupportedRuntime(Runtime):
 def attach_unsupported(hides_frames: Callable[[Site], bool], cause: str, remedy: str) -> Attach:
     """`cause` and `remedy` are sentences without their full stops."""
     return lambda context, space, mapping: UnsupportedRuntime(
-        hides_frames, unsupported_reason(context, cause, remedy)
+        hides_frames, unsupported_reason(context, cause, remedy), cause
     )
 
 

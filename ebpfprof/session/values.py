@@ -124,6 +124,13 @@ def pids(text: str) -> list[int]:
     return [int(word) for word in words]
 
 
+def pid(text: str) -> int:
+    first, *others = pids(text)
+    if others:
+        raise invalid(text, "one pid")
+    return first
+
+
 def cgroup(text: str) -> str:
     if not text.strip():  # systemctl prints this for an unknown unit; it must not mean the root
         raise ArgumentTypeError("the path is empty: give one such as /system.slice/cron.service")

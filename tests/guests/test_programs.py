@@ -8,7 +8,6 @@ from guests.machines import each_guest_with
 
 from support.golang import CHAINS, assert_chain
 
-WITHOUT_PYTHON = ("arm", "i386")
 LIBC_START = "__libc_start_main"
 
 
@@ -19,11 +18,10 @@ def complete_share(recorded):
     return outcomes["complete"] / (outcomes.total() - outcomes["kernel-only"])
 
 
-def has_all_native_frames(stack, guest):
-    """Python's frames are missing in 32-bit processes, and in an interpreter's first moments."""
+def has_all_native_frames(stack):
+    """Python's frames may be missing in the first moments of a slow guest's interpreter."""
     outcome = stack.labels["unwind"]
-    allowed = "runtime-unsupported" if guest in WITHOUT_PYTHON else "runtime-late"
-    return outcome == "complete" or (outcome == allowed and stack.user[2:3] == (LIBC_START,))
+    return outcome == "complete" or (outcome == "runtime-late" and stack.user[2:3] == (LIBC_START,))
 
 
 @each_guest_with("raw")
@@ -36,14 +34,14 @@ def test_stacks_are_complete(boot, guest, program, function):
 
     recorded = labelled(whole, "comm", program)
     stacks = [stack for stack in recorded.stacks if stack.labels["unwind"] != "kernel-only"]
-    share = sum(s.samples for s in stacks if has_all_native_frames(s, guest)) / sum(
+    share = sum(s.samples for s in stacks if has_all_native_frames(s)) / sum(
         s.samples for s in stacks
     )
     assert share >= (0.95 if guest == "arm" else 0.99), whole.stats["ended_in"]
     assert recorded.samples(function) > 200
     complete = [s for s in recorded.through(function) if s.labels["unwind"] == "complete"]
     assert {stack.user[1] for stack in complete} <= {LIBC_START}
-    assert bool(complete) == (program == "xz" or guest not in WITHOUT_PYTHON)
+    assert complete
 
 
 @each_guest_with("raw")
@@ -53,9 +51,9 @@ def test_python_frames_lie_among_the_native_ones(boot, guest):
     for stack in recorded.through("deflate"):
         names = ("PyEval_EvalCode", "deflate")
         frames = [f for f in recorded.source(stack) if f.file.endswith(".py") or f.name in names]
-        if has_all_native_frames(stack, guest) and stack.labels["unwind"] != "runtime-late":
+        if stack.labels["unwind"] == "complete":
             chains[tuple(frame.name for frame in frames)] += stack.samples
-    python = () if guest in WITHOUT_PYTHON else ("<module>", "squeezed", "squeeze")
+    python = ("<module>", "squeezed", "squeeze")
     assert chains["PyEval_EvalCode", *python, "deflate"] >= max(10, 0.99 * chains.total()), chains
 
 

@@ -151,6 +151,22 @@ def idle_threads():
         done.set()
 
 
+class Worker(threading.Thread):
+    def __init__(self, name):
+        self.attribute_before_the_name = "other"
+        super().__init__(name=name)
+
+    def run(self):
+        while True:
+            pass
+
+
+def contends():
+    for name in ("a worker with a long name", "wörker"):
+        Worker(name).start()
+    block()
+
+
 def waits():
     threading.Thread(target=blocked_thread, daemon=True).start()
     block()

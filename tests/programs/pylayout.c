@@ -38,6 +38,7 @@ int main(void)
 	TELL(cframe_frame, _PyCFrame, current_frame);
 	TELL(frame_previous, _PyInterpreterFrame, previous);
 	TELL(frame_code, _PyInterpreterFrame, f_code);
+	TELL(frame_locals, _PyInterpreterFrame, localsplus);
 	TELL(frame_instruction, _PyInterpreterFrame, prev_instr);
 	TELL(code_full_name, PyCodeObject, co_qualname);
 	TELL(code_instructions, PyCodeObject, co_code_adaptive);
@@ -46,9 +47,13 @@ int main(void)
 	TELL(thread_frame, PyThreadState, frame);
 	TELL(frame_previous, PyFrameObject, f_back);
 	TELL(frame_code, PyFrameObject, f_code);
+	TELL(frame_locals, PyFrameObject, f_localsplus);
 	TELL(frame_instruction, PyFrameObject, f_lasti);
 #endif
 #if PY_MINOR_VERSION >= 12
 	TELL(frame_owner, _PyInterpreterFrame, owner);
+	TELL(gil, PyInterpreterState, ceval.gil);
+#else
+	TELL(gil, _PyRuntimeState, ceval.gil);
 #endif
 }

@@ -1,10 +1,10 @@
 import pytest
 
 from support.agents import RunningAgent
-from support.java import OLDEST, home
+from support.java import compile_programs
 from support.profiler import EBPFPROF, Profiler
 from support.profiles import Recorded
-from support.tools import PROGRAMS, run
+from support.tools import run
 
 
 @pytest.fixture
@@ -33,9 +33,4 @@ def stored_by_agent(profiler):
 @pytest.fixture(scope="session")
 def classes(tmp_path_factory):
     """The folder with the compiled Java programs and their native library."""
-    folder, jdk = tmp_path_factory.mktemp("classes"), home(OLDEST)
-    sources = PROGRAMS / "java"
-    run(jdk / "bin" / "javac", "-encoding", "utf8", "-d", folder, *sources.glob("*.java"))
-    flags = ["-O1", "-shared", "-fPIC", f"-I{jdk}/include", f"-I{jdk}/include/linux"]
-    run("gcc", *flags, sources / "natives.c", "-o", folder / "natives.so")
-    return folder
+    return compile_programs(tmp_path_factory.mktemp("classes"))

@@ -13,11 +13,12 @@ import versus_py_spy as spy
 from ebpfprof.runtimes.cpython import layouts
 
 from support.containers import container
+from support.debian import debian
 from support.jits import replayed
 from support.profiler import EBPFPROF, Profiler, process_state, wait_until
 from support.reuse import assert_reuse_is_exact
 from support.runtimes import conda, matrix
-from support.tools import PROGRAMS, run
+from support.tools import CROSS_GCC, PROGRAMS, run
 
 pytestmark = pytest.mark.live
 
@@ -173,6 +174,33 @@ class TestEachVersion:
             ("<module>", "waits", "block", "native_block"),
             ("blocked_thread", "native_block"),
         }
+
+    def test_threads_have_their_own_names_and_a_label_for_the_gil(self, profiler, library, package):
+        target = profiler.spawn_ready(python_of(package), SCRIPT, library, 0, "contends")
+        recorded = profiler.record("--mode", "wall", "--pid", target.pid, "-d", "0.5")
+        states = {}
+        for stack in recorded.stacks:
+            states.setdefault(stack.labels["thread"], set()).add(stack.labels.get("gil"))
+        [main] = [name for name in states if name.startswith("python")] or [None]
+        if "freethreading" in package:
+            assert set().union(*states.values()) == {None}
+        else:
+            assert states.pop(main) == {None}
+            assert states.keys() == {"a worker with a long name", "wörker"}
+            assert all(found >= {"holding", "waiting"} for found in states.values()), states
+
+
+@pytest.mark.parametrize("suite", matrix("bookworm", "trixie", default=["bookworm"]))
+def test_a_32_bit_interpreter(profiler, build, suite):
+    name = {"bookworm": "python3.11", "trixie": "python3.13"}[suite]
+    root = debian(suite, "i386", f"{name}-minimal", f"lib{name}-stdlib")
+    folders = [root / prefix / "i386-linux-gnu" for prefix in ("lib", "usr/lib")]
+    loader = next(path for folder in folders if (path := folder / "ld-linux.so.2").exists())
+    python = [loader, "--library-path", ":".join(map(str, folders)), root / "usr/bin" / name]
+    library = build("pychain.c", "-shared", "-fPIC", compiler=CROSS_GCC["i386"])
+    target = profiler.spawn_ready(*python, SCRIPT, library, 0.2, "block", "calls")
+    named = ["calls.<locals>.called_back", "Shape.__init__", "Shape.größe", "spin", "native_spin"]
+    assert_only(profiler.record_after_go(target), "<module>", "calls", "native_relay", *named)
 
 
 @each_package(range(11, 16))

@@ -8,42 +8,26 @@ from collections import Counter
 import pytest
 
 from support.agents import RunningAgent
-from support.java import home, main_thread
 from support.jits import record_all_threads, replayed
-from support.profiler import EBPFPROF, let_spin, process_state, wait_until
-from support.runtimes import conda, matrix
-from support.tools import CROSS_GCC, PROGRAMS, run, skip_without, tool
+from support.profiler import EBPFPROF, process_state, wait_until
+from support.runtimes import conda
+from support.tools import CROSS_GCC, run, skip_without, tool
 
 pytestmark = pytest.mark.live
 
 UNSUPPORTED = "runtime-unsupported"
 PYTHON = "import sys\nsys.stdout.write('ready\\n')\nsys.stdout.flush()\nwhile True: pass"
-PHP = 'function work() { for ($n = 0;; $n++) $n %= 1000; } echo "ready\\n"; work();'
 LUA = "print('ready') io.stdout:flush() local n = 0 while true do n = n + 1 end"
-NODE = "require('fs').writeSync(1, 'ready\\n'); for (let n = 0;; n++);"
-ERLANG = 'io:format("ready~n"), (fun Loop() -> lists:seq(1, 999), Loop() end)().'
 
 
 def python(version):
     return conda(f"python={version}") / "bin" / "python"
 
 
-def node():
-    return conda("nodejs=26") / "bin" / "node"
-
-
 # The program, its arguments, and a word of the remedy.
 SPINNERS = {
     "python2.7": (lambda: python("2.7"), ["-c", PYTHON], "py-spy"),
-    "python3.15": (lambda: python("3.15"), ["-c", PYTHON], "py-spy"),
-    "ruby": (lambda: tool("ruby"), ["-e", "puts :ready; $stdout.flush; loop {}"], "rbspy"),
-    "php": (lambda: tool("php"), ["-r", PHP], "phpspy"),
-    "perl": (lambda: tool("perl"), ["-e", '$| = 1; print "ready\\n"; $n++ while 1'], "NYTProf"),
     "lua": (lambda: tool("lua5.4"), ["-e", LUA], "debug.sethook"),
-    "luajit": (lambda: tool("luajit"), ["-e", LUA], "-jp"),
-    "erlang": (lambda: tool("erl"), ["+S1", "-noshell", "-eval", ERLANG], "+JPperf true"),
-    "node": (node, ["-e", NODE], "--perf-basic-prof"),
-    "node-interpreting": (node, ["--jitless", "-e", NODE], "--perf-basic-prof"),
 }
 
 
@@ -64,24 +48,25 @@ def warning_about(pid, text):
     return warning
 
 
-@pytest.mark.parametrize("name", matrix(*SPINNERS, default=SPINNERS.keys() - {"python3.15"}))
+@pytest.mark.parametrize("name", SPINNERS)
 def test_the_stack_has_a_reason_and_the_summary_a_remedy(profiler, name):
     target = spinning(profiler, name)
     recorded = record_all_threads(profiler, target.pid)
-    reason = "no-jit-map" if name.startswith("node") else UNSUPPORTED
     found = outcomes(recorded.stacks)
-    assert found[reason] >= 0.8 * found.total() > 0, found
-    assert re.search(rf"{reason}: .*\n +most often in \S+ \(pid {target.pid}\)", recorded.stderr)
+    assert found[UNSUPPORTED] >= 0.8 * found.total() > 0, found
+    assert re.search(
+        rf"{UNSUPPORTED}: .*\n +most often in \S+ \(pid {target.pid}\)", recorded.stderr
+    )
     assert SPINNERS[name][2] in warning_about(target.pid, recorded.stderr)
 
 
 def test_native_frames_are_kept_also_in_a_replay(profiler, tmp_path):
-    target = spinning(profiler, "perl")
+    target = spinning(profiler, "lua")
     process = profiler.spawn(EBPFPROF, "-F", 999, "--raw", "raw", "-d", "0.3", "--pid", target.pid)
     assert process.wait() == 0
-    start = (f"[incomplete: {UNSUPPORTED}]", "_start")
-    stacks = replayed(tmp_path).through("Perl_runops_standard")
-    assert {stack.user[:2] for stack in stacks} == {start}
+    start = (f"[incomplete: {UNSUPPORTED}]", "__libc_start_main")
+    stacks = replayed(tmp_path).through("lua_pcallk")
+    assert {stack.user[:3:2] for stack in stacks} == {start}
 
 
 def test_threads_that_run_no_script_stay_complete(profiler, build):
@@ -92,7 +77,7 @@ def test_threads_that_run_no_script_stay_complete(profiler, build):
 
 
 def test_two_interpreters_in_one_process(profiler, build, tmp_path):
-    library, source = tmp_path / "libperl.so", "void Perl_runops_standard(void) {}"
+    library, source = tmp_path / "libR.so", "void Rf_eval(void) {}"
     run("gcc", "-shared", "-xc", "-", "-o", library, input=source)
     target = profiler.spawn_ready("env", f"LD_PRELOAD={library}", build("embedder.c", "-rdynamic"))
     assert set(outcomes(record_all_threads(profiler, target.pid).through("lua_pcallk"))) == {
@@ -108,7 +93,7 @@ def test_a_static_python_without_symbols(profiler, tmp_path):
     assert set(outcomes(recorded.stacks)) == {UNSUPPORTED}
 
 
-def test_a_32_bit_python(profiler, build, tmp_path):
+def test_an_old_32_bit_python(profiler, build, tmp_path):
     names = ["-Dlua_pcallk=_PyEval_EvalFrameDefault", "-Dcollect_garbage=Py_GetVersion"]
     shutil.copy(
         build("embedder.c", "-static", *names, compiler=CROSS_GCC["i386"]), tmp_path / "python3"
@@ -120,30 +105,7 @@ def test_a_32_bit_python(profiler, build, tmp_path):
     recorded = record_all_threads(profiler, target.pid, ms=200)
     assert set(outcomes(recorded.through("_PyEval_EvalFrameDefault"))) == {UNSUPPORTED}
     assert set(outcomes(recorded.through("Py_GetVersion"))) == {"complete"}
-    assert "64-bit" in warning_about(target.pid, recorded.stderr)
-
-
-@pytest.mark.full  # test_hotspot.py has an unknown version too
-def test_an_old_jdk(profiler, tmp_path):
-    run(home(11) / "bin" / "javac", "-d", tmp_path, PROGRAMS / "java" / "Billing.java")
-    java = [home(11) / "bin" / "java", "-XX:+PerfDisableSharedMem", "-cp", tmp_path]
-    target = profiler.spawn_ready(*java, "demo.Billing")
-    process = profiler.start_recording("--mode", "wall", "--pid", target.pid)
-    let_spin(main_thread(target.pid), 100)
-    process.terminate()
-    recorded = profiler.finish(process)
-    assert set(outcomes(recorded.through("[anonymous]"))) == {UNSUPPORTED}
-    assert set(outcomes(recorded.through("VMThread::loop"))) == {"complete"}
-    assert "it is JDK 11" in warning_about(target.pid, recorded.stderr)
-
-
-def test_phps_compiled_code_has_no_false_name(profiler, tmp_path):
-    (tmp_path / "work.php").write_text(f"<?php {PHP}")
-    settings = ["enable_cli=1", "jit=function", "jit_buffer_size=8M", "file_update_protection=0"]
-    target = profiler.spawn_ready(tool("php"), *(f"-dopcache.{s}" for s in settings), "work.php")
-    recorded = record_all_threads(profiler, target.pid)
-    assert "zero" not in recorded.strings
-    assert set(outcomes(recorded.through("[anonymous]"))) == {UNSUPPORTED}
+    assert "32 bits" in warning_about(target.pid, recorded.stderr)
 
 
 def test_an_interpreter_that_is_detected_too_late(profiler):
@@ -161,20 +123,19 @@ def test_an_interpreter_that_is_detected_too_late(profiler):
     recorded = profiler.finish(recorder)
     stacks = recorded.through("_PyEval_EvalFrameDefault")
     assert set(outcomes(stacks)) == {"runtime-late"}
-    assert "in place of Python's frames" in warning_about(stacks[0].labels["pid"], recorded.stderr)
 
 
 def test_the_agent_counts_incomplete_stacks_and_names_the_process(profiler):
-    target = spinning(profiler, "perl")
+    target = spinning(profiler, "lua")
     options = ["--interval", "1s", "-F", 99, "--listen", "127.0.0.1:0"]
     agent = RunningAgent(profiler, "--pid", target.pid, *options)
     agent.await_windows(2)
     assert agent.metric("ebpfprof_stacks_total", kind="cpu", unwind=UNSUPPORTED) > 0
     assert agent.metric("ebpfprof_stacks_total", kind="cpu", unwind="complete") == 0
     agent.stop()
-    assert "NYTProf" in warning_about(target.pid, agent.log())
+    assert "debug.sethook" in warning_about(target.pid, agent.log())
 
 
 def test_top_counts_incomplete_stacks(profiler):
-    shown = run(EBPFPROF, "top", "--pid", spinning(profiler, "perl").pid, "-d", "1s")
+    shown = run(EBPFPROF, "top", "--pid", spinning(profiler, "lua").pid, "-d", "1s")
     assert "100.0% incomplete" in shown

@@ -1,9 +1,10 @@
 """Identifies a CPython build, even a stripped one."""
 
+import re
 from typing import NamedTuple
 
-from ebpfprof.binary.elf import Elf
-from ebpfprof.binary.symbols import find_symbols
+from ebpfprof.binary.elf import SHT_SYMTAB, Elf
+from ebpfprof.binary.symbols import find_symbols, first_table
 from ebpfprof.runtimes.cpython.layouts import (
     DEBUG_COOKIE,
     DEBUG_OFFSETS_BYTES,
@@ -26,6 +27,7 @@ _EVALUATING = (
 # Before Py_Version, which came with 3.11: a function that each version was the first to export.
 _FIRST_EXPORTED = {"PyIter_Send": 10, "PyFrame_GetCode": 9, "PyCode_NewWithPosOnlyArgs": 8}
 _OTHER_SYMBOLS = ("_PyRuntime", "Py_Version", "Py_GetVersion", "_Py_PrintReferences")
+_HANDLER = re.compile(rb"_TAIL_CALL_[\w.]+")
 _FATAL_MESSAGE = b"Fatal Python error"
 _MAX_DATA_BYTES = 16 << 20
 _FINAL_RELEASE = 0xF0
@@ -43,6 +45,7 @@ class PythonBuild(NamedTuple):
     runtime: int
     evaluator: range
     evaluating: FunctionSet
+    handlers: list[tuple[int, int]]  # of a tail-call interpreter: starts and sizes, sorted
 
 
 def identify_build(elf: Elf, path: str) -> PythonBuild | None:
@@ -76,11 +79,18 @@ def identify_build(elf: Elf, path: str) -> PythonBuild | None:
     else:
         layout = fixed_layout(minor, elf.machine, elf.word_size)
     if layout is None or not runtime:
-        raise UnknownBuildError(f"it is {name}, whose structures have an unknown layout")
+        raise UnknownBuildError(
+            f"it is {name} for {8 * elf.word_size} bits, whose layout is not known"
+        )
     start, size = symbols.get(_EVALUATOR, (0, 0))
-    return PythonBuild(
-        path, layout, runtime, range(start, start + size), _evaluating(path, symbols)
-    )
+    evaluator, evaluating = range(start, start + size), _evaluating(path, symbols)
+    handlers = _handlers(elf) if minor >= 14 else []
+    return PythonBuild(path, layout, runtime, evaluator, evaluating, handlers)
+
+
+def _handlers(elf: Elf) -> list[tuple[int, int]]:
+    table = first_table(elf, SHT_SYMTAB)
+    return sorted(table.find_matching(_HANDLER).values()) if table else []
 
 
 def evaluator_functions(elf: Elf, path: str) -> FunctionSet:

@@ -3,6 +3,9 @@
 from struct import Struct
 from typing import NamedTuple
 
+from ebpfprof.arch.arm import ARM
+from ebpfprof.arch.i386 import I386
+
 DEBUG_COOKIE = b"xdebugpy"
 DEBUG_OFFSETS_BYTES = 1024
 _IS_FREE_THREADED_AT = 16
@@ -49,6 +52,7 @@ class Offsets(NamedTuple):
 class PythonLayout(NamedTuple):
     minor: int
     offsets: Offsets
+    frame_locals: int
     code_instructions: int = 0
 
     def for_bpf(self, runtime: int) -> bytes:
@@ -89,11 +93,45 @@ _V3_12 = _V3_11._replace(
     non_ascii_bytes=16,
 )
 _FIXED = {
-    8: PythonLayout(8, Offsets(gil=1152)),
-    9: PythonLayout(9, Offsets()),
-    10: PythonLayout(10, Offsets(frame_instruction=96)),
-    11: PythonLayout(11, _V3_11, code_instructions=184),
-    12: PythonLayout(12, _V3_12, code_instructions=192),
+    8: PythonLayout(8, Offsets(gil=1152), frame_locals=360),
+    9: PythonLayout(9, Offsets(), frame_locals=360),
+    10: PythonLayout(10, Offsets(frame_instruction=96), frame_locals=352),
+    11: PythonLayout(11, _V3_11, frame_locals=72, code_instructions=184),
+    12: PythonLayout(12, _V3_12, frame_locals=72, code_instructions=192),
+}
+_V3_11_I386 = Offsets(
+    first_interpreter=28,
+    interpreter_threads=12,
+    gil=192,
+    gil_holder=4,
+    gil_locked=8,
+    thread_next=4,
+    thread_interpreter=8,
+    thread_id=88,
+    thread_frame=40,
+    has_cframe=True,
+    cframe_frame=4,
+    frame_bytes=32,
+    frame_previous=24,
+    frame_code=16,
+    frame_instruction=28,
+    code_bytes=96,
+    code_name=84,
+    code_full_name=88,
+    code_file=80,
+    code_lines=92,
+    code_first_line=48,
+    string_bytes=24,
+    string_length=8,
+    string_hash=12,
+    non_ascii_bytes=12,
+    bytes_bytes=16,
+    bytes_length=8,
+)
+# By ELF machine, since i386 aligns 64-bit fields to 4 bytes.
+_FIXED_32_BIT = {
+    (11, I386.elf_machine): _V3_11_I386,
+    (11, ARM.elf_machine): _V3_11_I386._replace(interpreter_threads=16, gil=200),
 }
 
 # Later versions describe themselves. These are the numbers of words in _Py_DebugOffsets. A version
@@ -115,6 +153,7 @@ DESCRIBED_AT = {
     "frame_previous": (29, 32, 40),
     "frame_code": (30, 33, 41),
     "frame_instruction": (31, 34, 42),
+    "frame_locals": (32, 35, 43),
     "frame_owner": (33, 36, 44),
     "code_file": (35, 40, 48),
     "code_name": (36, 41, 49),
@@ -130,7 +169,10 @@ DESCRIBED_AT = {
 
 
 def fixed_layout(minor: int, machine: int, word_size: int) -> PythonLayout | None:
-    return _FIXED.get(minor) if word_size == 8 else None
+    if word_size == 8:
+        return _FIXED.get(minor)
+    offsets = _FIXED_32_BIT.get((minor, machine))
+    return offsets and PythonLayout(minor, offsets, frame_locals=40, code_instructions=116)
 
 
 def described_layout(minor: int, debug_offsets: bytes, word_size: int) -> PythonLayout | None:
@@ -151,11 +193,11 @@ def described_layout(minor: int, debug_offsets: bytes, word_size: int) -> Python
         return None
     # In a free-threaded build, the bits before a string's kind have a byte to themselves.
     kind_bit = 8 if minor >= 14 and debug_offsets[_IS_FREE_THREADED_AT] else 2
-    instructions = at.pop("code_instructions")
+    frame_locals, instructions = at.pop("frame_locals"), at.pop("code_instructions")
     offsets = Offsets(
         **at, has_own_gil=True, string_kind_bit=kind_bit, non_ascii_bytes=2 * word_size
     )
-    return PythonLayout(minor, offsets, instructions)
+    return PythonLayout(minor, offsets, frame_locals, instructions)
 
 
 def _is_consistent(at: dict[str, int], word: int) -> bool:

@@ -2,12 +2,16 @@
 
 # Compiled with mypyc.
 
+from bisect import bisect_right
 from typing import Final
 
+from ebpfprof.arch import BY_ELF_MACHINE
+from ebpfprof.arch.i386 import EBX, ECX, I386
 from ebpfprof.events import SECTION_CPYTHON_FRAMES, SECTION_PYTHON_FRAMES, Sample
 from ebpfprof.native import i64, read_i64_le
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, CodeMapping
+from ebpfprof.process.table import put_bounded
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
 from ebpfprof.runtimes.cpython.builds import (
     PythonBuild,
@@ -17,9 +21,11 @@ from ebpfprof.runtimes.cpython.builds import (
 )
 from ebpfprof.runtimes.cpython.code_objects import CodeObject, read_function, read_line_table
 from ebpfprof.runtimes.cpython.remote import BlockedThreads, is_freed
+from ebpfprof.runtimes.cpython.thread_names import thread_name
 from ebpfprof.runtimes.listing.lister import FrameLister, RuntimeFile
 from ebpfprof.runtimes.listing.lists import (
     ADDRESS,
+    CODE,
     DETAILS,
     FRAME_BYTES,
     HEAD_BYTES,
@@ -42,6 +48,13 @@ from ebpfprof.unwind.runtime import Runtime
 from ebpfprof.unwind.sites import Site
 
 _REMEDY: Final = "Run it on a Python that ebpfprof knows, or use py-spy"
+_HOLDING: Final = (("gil", "holding"),)
+_WAITING: Final = (("gil", "waiting"),)
+_GIL_BYTES: Final = 128  # up to the end of the condition and the mutex on which threads wait
+_FUTEX_WAKE: Final = 1
+_THREAD_ROOTS: Final = ("_bootstrap", "Thread._bootstrap")
+_NAME_VALID_NS: Final = 2_000_000_000
+_MAX_THREAD_NAMES: Final = 4096
 _SAVED_HEAD_BYTES: Final = 16  # of SECTION_PYTHON_FRAMES: the cframe, and the first unlisted frame
 _SAVED_FRAME_LIMIT: Final = 128  # the lowest at which such a list ends
 
@@ -99,6 +112,13 @@ class PythonReader(FrameReader):
         is_in_range = self._evaluator_start <= site.address < self._evaluator_end
         return is_in_range and _is_in_file(site, self._build.path)
 
+    def is_part_of_evaluator(self, site: Site) -> bool:
+        handlers = self._build.handlers
+        if not (handlers and _is_in_file(site, self._build.path)):
+            return False
+        start, size = handlers[bisect_right(handlers, (site.address, LOW_60_BITS)) - 1]
+        return start <= site.address < start + size
+
     def runs_code(self, site: Site) -> bool:
         return self._build.evaluating.covers(site)
 
@@ -112,12 +132,27 @@ class PythonRuntime(InterpreterRuntime):
         self._minor: i64 = build.layout.minor
         self._saved_salt = saved_salt
         self._stack = StackMemory(lister.file.word_size)
+        self._thread_names: dict[int, tuple[str, int]] = {}  # by tid, with when to read it again
 
     def forked(self, pid: int) -> Runtime:
         return PythonRuntime(self.lister.forked(pid), self._build, self._saved_salt)
 
     def frames_of(self, sample: Sample) -> bytes:
         return self.lister.frames_of(sample) or self._saved_list(sample)
+
+    def labels_of(self, sample: Sample) -> tuple[tuple[str, str], ...]:
+        listed, self.listed = self.listed, b""  # the next sample may have no user stack
+        if len(listed) < HEAD_BYTES + FRAME_BYTES:
+            return ()
+        labels = _gil_labels(sample, field(listed, DETAILS + 8))
+        name = self._thread_name(sample, listed) if sample.thread.tid != sample.thread.pid else ""
+        return (*labels, ("thread", name)) if name else labels
+
+    def prefetch(self, sample: Sample) -> bool:
+        self.listed = self.frames_of(sample)
+        self.lister.read_codes(sample, self.listed)
+        self.labels_of(sample)
+        return True
 
     def runs(self, sample: Sample, listed: bytes, reused_from: i64) -> list[FrameRun]:
         """From 3.12, an entry frame ends each run. Up to 3.10, each frame is a run."""
@@ -164,6 +199,23 @@ class PythonRuntime(InterpreterRuntime):
             runs.append(run)
         return runs
 
+    def _thread_name(self, sample: Sample, listed: bytes) -> str:
+        tid, now = sample.thread.tid, int(sample.time)
+        name, due = self._thread_names.get(tid, ("", 0))
+        if now < due:
+            return name
+        root: i64 = len(listed) // FRAME_BYTES * FRAME_BYTES - FRAME_BYTES
+        if root > HEAD_BYTES and not field(listed, root + CODE):
+            root -= FRAME_BYTES
+        code = self.lister.code(sample, listed, root) if field(listed, root + CODE) else None
+        if code is None or code.function.name not in _THREAD_ROOTS:
+            return ""
+        # Read through the thread, which fails once another can have taken its frame's place.
+        memory = Memory(self.lister.context, tid, self.lister.bias, self.lister.file.word_size)
+        name = thread_name(self._build.layout, memory, field(listed, root + ADDRESS)) or name
+        put_bounded(self._thread_names, tid, (name, now + _NAME_VALID_NS), _MAX_THREAD_NAMES)
+        return name
+
     def _saved_list(self, sample: Sample) -> bytes:
         saved = sample.section(SECTION_PYTHON_FRAMES)
         if len(saved) < _SAVED_HEAD_BYTES:
@@ -174,6 +226,19 @@ class PythonRuntime(InterpreterRuntime):
             ending = LIST_TOO_DEEP if is_long else LIST_UNREADABLE
         head = pack_list([], ending, (field(saved, 0), 0), self._saved_salt)
         return head + saved[_SAVED_HEAD_BYTES:]
+
+
+def _gil_labels(sample: Sample, gil: i64) -> tuple[tuple[str, str], ...]:
+    """A thread waits for the GIL in a futex call, whose first argument lies within the GIL."""
+    if gil & 1:
+        return _HOLDING
+    arch = BY_ELF_MACHINE.get(sample.machine) if gil and sample.kernel_stack else None
+    if arch is None:
+        return ()
+    first, second = (EBX, ECX) if arch is I386 else arch.calling.arguments[:2]
+    is_in_gil = 0 <= field(sample.registers, 8 * i64(first)) - gil < _GIL_BYTES
+    is_waking = field(sample.registers, 8 * i64(second)) & 0x7F == _FUTEX_WAKE
+    return _WAITING if is_in_gil and not is_waking else ()
 
 
 def _run_of(site: Site) -> FrameRun:

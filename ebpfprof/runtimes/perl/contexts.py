@@ -34,7 +34,7 @@ def list_frames(layout: PerlLayout, memory: Memory, thread_pointer: int, is_main
     interpreter = _find_interpreter(layout, memory, thread_pointer, is_main)
     if interpreter is None:
         return pack_list([])
-    statement, frames = memory.word(interpreter + layout.statement), []
+    statement, frames = memory.word(interpreter + layout.statement), list[ListedFrame]()
     contexts = list(islice(_contexts(layout, memory, interpreter), _MAX_CONTEXTS))
     for context in contexts:
         if not context or len(frames) >= MAX_LISTED_FRAMES:
