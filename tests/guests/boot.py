@@ -24,7 +24,7 @@ _ALIASES = ("on-cpu1", "in-service", "outsider", "insider", "nested")
 
 
 class Boot:
-    def __init__(self, guest, jobs, share):
+    def __init__(self, guest, jobs, share, timeout=600):
         tool(settings_of(guest)["qemu"])
         self.guest, self.share = guest, shutil.copytree(PROGRAMS, share)
         (share / "opt").mkdir()
@@ -36,7 +36,7 @@ class Boot:
         ]
         (share / "input").write_bytes(EVERY_BYTE)
         (share / "jobs.sh").write_text("\n".join(script))
-        self.done = vagrant_run(guest, "--share", share, "--", "sh", "jobs.sh", *AWKWARD_ARGUMENTS)
+        self.done = vagrant_run(guest, "--share", share, f"--timeout={timeout}", "--", "sh", "jobs.sh", *AWKWARD_ARGUMENTS)
         self.recording, self.replayed = cache(self._recording), cache(self._replayed)
 
     def read(self, name):

@@ -3,6 +3,7 @@
 import pytest
 from guests.boot import Boot, labelled
 
+from support.garbage_jvm import assert_survives_garbage
 from support.java import (
     assert_exact,
     assert_lines_are_the_jvms,
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.full
 @pytest.fixture(scope="module")
 def guest(tmp_path_factory):
     """JVMs start slowly under emulation, so this job has a boot of its own."""
-    return Boot("arm64", ["java"], tmp_path_factory.mktemp("java") / "share")
+    return Boot("arm64", ["java"], tmp_path_factory.mktemp("java") / "share", timeout=1500)
 
 
 def process(guest, name):
@@ -25,6 +26,7 @@ def process(guest, name):
 
 
 @pytest.mark.parametrize("tier", ["interpreter", "c1", "c2"])
+@pytest.mark.timeout(1800)
 def test_the_chain_and_its_lines_match_the_jvms_stack_trace(guest, tier):
     recorded = process(guest, tier)
     stacks = recorded.ending_in("burn")
@@ -52,6 +54,10 @@ def test_samples_in_stubs_adapters_and_prologues(guest):
     recorded = labelled(process(guest, "workout"), "thread", "java")
     assert recorded.samples() >= 500
     assert_workout_is_whole(recorded, recorded.stacks)
+
+
+def test_garbage_in_the_jvms_memory(guest):
+    assert_survives_garbage(guest.share / "java.capture", range(8), 3000, [guest.share])
 
 
 def test_threads_that_were_already_blocked(guest):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.containers import container
+from support.garbage_jvm import assert_survives_garbage
 from support.java import (
     AS_NAMED,
     BETWEEN,
@@ -24,7 +25,7 @@ from support.java import (
     home,
     is_complete,
     java,
-    javac_command,
+    javac_arguments,
     main_thread,
     record,
     share,
@@ -133,13 +134,35 @@ def test_allocations_and_traced_calls(profiler, tracer, classes):
         assert_exact(recorded, recorded.through("allocate"), at_least=1)
 
 
+@pytest.fixture(scope="session")
+def workout(tmp_path_factory, classes):
+    """Also gives the main thread's id."""
+
+    @cache
+    def record_once(version, collector):
+        exercises = ["polls", "calls", "adapters", "handles", "intrinsics", "exceptions", "garbage"]
+        options = [*AS_NAMED, f"-XX:+Use{collector}GC", "-Xmx128m", "demo.Workout", *exercises]
+        with Profiler(tmp_path_factory.mktemp("workout"), "libbpf") as profiler:
+            target, _ = start(profiler, java(home(version), classes, *options))
+            tid = main_thread(target.pid)
+            return record(profiler, target.pid, 1000, "--raw", "raw"), tid
+
+    return record_once
+
+
 @each_version
-def test_samples_in_stubs_adapters_and_prologues(profiler, classes, version):
-    exercises = ["polls", "calls", "adapters", "handles", "intrinsics", "exceptions", "garbage"]
-    options = [*AS_NAMED, "-XX:+UseG1GC", "-Xmx128m", "demo.Workout", *exercises]
-    target, _ = start(profiler, java(home(version), classes, *options))
-    tid = main_thread(target.pid)
-    recorded = record(profiler, target.pid, 1000)
+def test_garbage_in_the_jvms_memory(workout, version):
+    assert_survives_garbage(workout(version, "G1")[0].path.parent / "raw", range(6))
+
+
+COLLECTORS = [(8, "Parallel"), (8, "ConcMarkSweep"), (11, "Serial"), (27, "Z")]
+
+
+@pytest.mark.parametrize(
+    "case", matrix(*product(VERSIONS, ["G1"]), *COLLECTORS, default=[(NEWEST, "G1")]), ids=str
+)
+def test_samples_in_stubs_adapters_and_prologues(workout, case):
+    recorded, tid = workout(*case)
     stacks = [stack for stack in recorded.stacks if stack.labels["tid"] == tid]
     assert_workout_is_whole(recorded, stacks)
     assert any("arraycopy" in stack.user[-1] for stack in stacks)
@@ -280,7 +303,8 @@ def test_an_unknown_layout_gives_native_frames_and_one_warning(profiler, classes
 
 @pytest.mark.parametrize("version", matrix(*VERSIONS[:-1], default=[NEWEST]))
 def test_javac(profiler, version, tmp_path):
-    recorded = profiler.record("-F", "299", "--", *javac_command(version, tmp_path, "util/regex"))
+    javac = [home(version) / "bin" / "javac", "-J-XX:+PerfDisableSharedMem"]
+    recorded = profiler.record("-F", "299", "--", *javac, *javac_arguments(version, tmp_path, "util/regex"))
     is_named = Counter()
     for stack in recorded.stacks:
         for at, name in zip(stack.locations[::-1], stack.user, strict=False):

@@ -5,9 +5,12 @@ import random
 import pytest
 
 from ebpfprof.arch.scanning.x86_lengths import instruction_pattern
+from ebpfprof.runtimes.hotspot.arm64 import Arm64Cpu
 from ebpfprof.runtimes.hotspot.loops import PolledLoops
 from ebpfprof.runtimes.hotspot.x86_64 import X86Cpu
 from ebpfprof.runtimes.hotspot.x86_lengths import instruction_end
+
+from support.tools import run
 
 # Prefixes, and the escapes to each map of opcodes.
 PREFIXES = ("", "48", "41", "66", "6648", "0f", "f30f", "660f38", "660f3a", "c5f8", "c4", "62")
@@ -42,6 +45,45 @@ def test_lengths_agree_with_the_scanner(prefix):
 )
 def test_the_depth_in_a_frame_of_64_bytes(code, size, has_saved_rbp):
     assert X86Cpu().depth_from_code_ahead(bytes.fromhex(code), 64) == (size, has_saved_rbp)
+
+
+def arm64(folder, text):
+    (folder / "code.s").write_text(text)
+    run("aarch64-linux-gnu-as", folder / "code.s", "-o", folder / "code.o")
+    run("aarch64-linux-gnu-objcopy", "-O", "binary", folder / "code.o", folder / "code")
+    return (folder / "code").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("text", "size", "has_record"),
+    [
+        ("ldp x29, x30, [sp, #48]; add sp, sp, #64; ret", 56, True),
+        ("add sp, sp, #64; ldr x8, [x28]; cmp sp, x8; b.hi .; ret", 56, False),
+        ("add sp, sp, #64; b .", 56, False),
+        ("cmp sp, x8; b.hi .; ret", -8, False),
+        ("add sp, sp, #48; ldp x29, x30, [sp], #16; ret", 56, True),
+        ("ldp q0, q1, [sp], #32; ldp x0, x1, [sp], #16; ldr x2, [sp], #16; b .", 120, True),
+        ("ld1 {v0.1d-v3.1d}, [sp], #32; ld1 {v4.2d, v5.2d}, [sp], #32; br x8", 120, True),
+        ("stp xzr, x9, [sp, #-16]!; blr x8; add sp, sp, #16; brk #0", 56, True),
+        ("mov sp, x29; ldp x29, x30, [sp], #16; ret", 56, True),
+    ],
+)
+def test_the_depth_in_an_arm64_frame_of_64_bytes(tmp_path, text, size, has_record):
+    assert Arm64Cpu().depth_from_code_ahead(arm64(tmp_path, text), 64) == (size, has_record)
+
+
+@pytest.mark.parametrize(
+    ("text", "target"),
+    [
+        ("nop; nop; nop; nop; bl .-0x100", 0x5000 - 0x104),
+        ("nop; nop; .inst 0xb0000008; add x8, x8, #0x20; blr x8", 0x5020),  # adrp of the next page
+        ("mov x8, #1; movk x8, #2, lsl 16; movk x8, #3, lsl 32; stp x8, x9, [sp, #-16]!; blr x8", 0x3_0002_0001),
+        ("mov x8, #1; nop; nop; ldr x8, [x12]; blr x8", 0),
+        ("nop; nop; nop; nop; br x8", -1),
+    ],
+)
+def test_the_target_of_an_arm64_call(tmp_path, text, target):
+    assert Arm64Cpu().call_target(arm64(tmp_path, text), 0x5000) == target
 
 
 def branch(at, target, opcode=0x7C):

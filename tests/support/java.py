@@ -60,7 +60,7 @@ def java(jdk, classes, *arguments):
     return [jdk / "bin" / "java", *quiet, *spelling, *ours, *arguments]
 
 
-def javac_command(version, folder, *packages):
+def javac_arguments(version, folder, *packages):
     """Unpacks these packages of the JDK's own library in `folder`, where it must be run."""
     jdk, is_modular = home(version), version > 8
     pattern = re.compile(rf"(java.base/)?java/({'|'.join(packages)})/[^/]*java")
@@ -68,7 +68,7 @@ def javac_command(version, folder, *packages):
         archive.extractall(folder, names := list(filter(pattern.fullmatch, archive.namelist())))
     (folder / "out").mkdir(exist_ok=True)
     patch = ["--patch-module", "java.base=java.base"] * is_modular
-    return [jdk / "bin" / "javac", "-J-XX:+PerfDisableSharedMem", *patch, "-d", "out", *names]
+    return ["-XDignore.symbol.file", "-nowarn", *patch, "-d", "out", *names]
 
 
 def start(profiler, command):
@@ -89,7 +89,8 @@ def main_thread(pid):
 def record(profiler, pid, ms, *arguments):
     """Records `ms` of the main thread's CPU time."""
     process = profiler.start_recording("--pid", pid, *arguments)
-    let_spin(main_thread(pid), ms)
+    for done in range(0, ms, 1000):  # each wait has a time limit
+        let_spin(main_thread(pid), min(ms - done, 1000))
     process.terminate()
     return profiler.finish(process)
 

@@ -23,6 +23,7 @@ _POP_RECORD: Final = 0xA8C17BFD  # ldp x29, x30, [sp], #16
 _SET_FP: Final = 0x910003FD  # mov x29, sp
 _RESET_SP: Final = 0x910003BF  # mov sp, x29
 _COPY_SP: Final = 0x910003E0  # mov REG, sp
+_COPY_LINK: Final = 0xAA1E03E0  # mov REG, x30
 _TRAMPOLINE: Final = 0xD61F0100_58000048  # ldr x8, 8; br x8. The target follows.
 
 # Instructions without their offset, and for pairs the mask that removes it.
@@ -137,18 +138,23 @@ class Arm64Cpu(JvmCpu):
 
     def entry_ranges(self, code: bytes, start: int, end: int) -> list[InterpreterRange]:
         """The frame is filled before FP is set. Last is stp xzr, CALLERS_SP, [sp, #N]."""
-        linked = 0
+        linked, frameless = 0, [InterpreterRange(start, end, cpu.FRAMELESS, SP, LR)]
         for index, word in enumerate(_words(code[start:end])):
             past = start + 4 * index + 4
             if word & 0xFFC003FF == _SET_FP and word != _SET_FP:  # add x29, sp, #N
                 linked = linked or past
+            elif word & ~31 == _COPY_LINK:  # an intrinsic keeps it there while it calls a stub
+                frameless = [
+                    InterpreterRange(start, past, cpu.FRAMELESS, SP, LR),
+                    InterpreterRange(past, end, cpu.FRAMELESS, SP, word & 31),
+                ]
             elif linked and word & 0xFFC003FF == 0xA90003FF:
                 kept = word >> 10 & 31
                 return [
                     InterpreterRange(start, linked, cpu.PUSHING_LOCALS, kept, LR),
                     InterpreterRange(linked, past, cpu.LINKED, kept, LR),
                 ]
-        return [InterpreterRange(start, end, cpu.FRAMELESS, SP, LR)]
+        return frameless
 
     def exit_ranges(self, code: bytes) -> list[InterpreterRange]:
         """mov sp, x29; the pop of the record; the caller's SP is moved to SP ... ret or br"""

@@ -1,0 +1,55 @@
+"""javac, recorded by ebpfprof and by the JDK's own Flight Recorder at the same time."""
+
+import re
+from collections import Counter
+
+import pytest
+
+from support.java import NEWEST, VERSIONS, home, is_complete, java, javac_arguments, record, share, start
+from support.tools import run
+
+pytestmark = [pytest.mark.live, pytest.mark.reference, pytest.mark.full]
+
+UNNAMED = ("[unknown Java method]", "Interpreter")
+SETTINGS = """<?xml version="1.0" encoding="UTF-8"?>
+<configuration version="2.0"><event name="jdk.ExecutionSample">
+<setting name="enabled">true</setting><setting name="period">2 ms</setting>
+</event></configuration>"""
+
+
+def leaves_by_jfr(path):
+    options = ["--events", "jdk.ExecutionSample", "--stack-depth", "1"]
+    text = run(home(NEWEST) / "bin" / "jfr", "print", *options, path)
+    return Counter(re.findall(r'sampledThread = "main".*?stackTrace = \[\s*([^(\s]+)\(', text, re.S))
+
+
+def leaves_by_ebpfprof(recorded, stacks):
+    """JFR samples a thread only while it runs Java code."""
+    leaves = Counter()
+    for stack in stacks:
+        leaf = recorded.source(stack)[-1]
+        if leaf.file.endswith(".java"):
+            leaves[leaf.name] += stack.samples
+    return leaves
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_hottest_methods_of_javac_are_jfrs(profiler, classes, tmp_path, version):
+    flags = ["-XX:+UnlockDiagnosticVMOptions", "-XX:+DebugNonSafepoints", "-XX:+UseSerialGC"]
+    arguments = javac_arguments(min(version, NEWEST), tmp_path, "time", "time/format")
+    target, _ = start(profiler, java(home(version), classes, *flags, "demo.Rebuild", *arguments))
+    (tmp_path / "only.jfc").write_text(SETTINGS)
+    jcmd = (home(NEWEST) / "bin" / "jcmd", target.pid)
+    run(*jcmd, "JFR.start", "name=all", f"settings={tmp_path}/only.jfc")
+    recorded = record(profiler, target.pid, 12_000, "-F", 499)
+    run(*jcmd, "JFR.stop", "name=all", f"filename={tmp_path}/all.jfr")
+    target.kill()
+
+    stacks = [stack for stack in recorded.stacks if stack.labels["thread"] == "java"]
+    ours, theirs = leaves_by_ebpfprof(recorded, stacks), leaves_by_jfr(tmp_path / "all.jfr")
+    print("FIG", version, ours.total(), theirs.total(), share(stacks, is_complete), share(recorded.stacks, is_complete), recorded.stats["reasons"], recorded.stats["ended_in"])
+    for name in dict.fromkeys(n for c in (ours, theirs) for n, _ in c.most_common(10)):
+        print(f"FIG {100*ours[name]/ours.total():.2f} {100*theirs[name]/theirs.total():.2f} {name}")
+    print("FIG common", len(dict(ours.most_common(10)).keys() & dict(theirs.most_common(10))))
+    assert share(stacks, is_complete) >= 0.98, recorded.stats["ended_in"]
