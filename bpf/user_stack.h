@@ -8,6 +8,7 @@ MAP(large_frames);
 /* x86_64's red zone. On any CPU, an epilogue's unwind rules find popped registers there. */
 #define BYTES_BELOW_SP 128
 
+#include "beam_stack.h"
 #include "go.h"
 
 /* If the first of two stacks has unreadable pages, at most this many are copied. */
@@ -101,6 +102,10 @@ INLINE void choose_copy_end(struct sample *sample, const struct user_registers *
 		end = thread_top;
 	if (end - start > settings.stack_limit)
 		end = goroutine_stack_top(saved, sp) ?: end;
+	if (end - start > settings.stack_limit && is_on_erlang_stack(sample, sp)) {
+		end = sp;
+		sample->flags = SAMPLE_CUT;
+	}
 	if (learned && *learned < end) {
 		end = *learned;
 		sample->flags = SAMPLE_CUT | SAMPLE_HINTED;

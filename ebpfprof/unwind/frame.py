@@ -66,6 +66,10 @@ class StackMemory:
         self.top = sample.stack_top()
         self.operations_left = 1 << 17
 
+    def add(self, chunk: MemoryChunk) -> None:
+        """For this walk only. A runtime may know a part of the stack that never changes."""
+        self._chunks = [*self._chunks, chunk]
+
     def prefetch(self, sp: i64) -> None:
         """Reads the innermost cache lines at once. A walk would wait for each in turn."""
         if self.has_word(sp):

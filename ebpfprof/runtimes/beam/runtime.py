@@ -1,8 +1,423 @@
-"""Detects Erlang and Elixir. Its frames are not read yet."""
+"""Adds the frames of an Erlang process to the stack trace of the scheduler that runs it.
 
+A stack trace has at most one frame in the JIT's code, which becomes process_main. The Erlang
+frames go directly inside it, and so between the scheduler and any NIF or BIF.
+"""
+
+# Compiled with mypyc.
+
+from bisect import bisect_right
+from typing import Final
+
+from ebpfprof.arch.x86_64 import RBP, RIP, X86_64
+from ebpfprof.events import MAX_TIME_NS, SECTION_MEMORY, SECTION_THREAD_POINTER, MemoryChunk, Sample
+from ebpfprof.int_map import IntMap
+from ebpfprof.native import i64, read_i64_le, vec
 from ebpfprof.process.images import Image
-from ebpfprof.runtimes.context import Attach, Warn
+from ebpfprof.process.space import AddressSpace, CodeMapping
+from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.beam import machine_code
+from ebpfprof.runtimes.beam.modules import FUNCTION_HEAD_BYTES, Module, Modules, VmData
+from ebpfprof.runtimes.beam.processes import PATH, ProcessReader
+from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
+from ebpfprof.runtimes.listing.lister import FrameLister, RuntimeFile
+from ebpfprof.runtimes.listing.lists import (
+    ADDRESS,
+    DETAILS,
+    FRAME_BYTES,
+    HEAD_BYTES,
+    POSITION,
+    field,
+)
+from ebpfprof.runtimes.listing.names import HIDDEN, UNNAMED
+from ebpfprof.runtimes.unsupported import (
+    WHOLE_FILE,
+    FunctionSet,
+    attach_unsupported,
+    is_generated,
+    symbol_bounds,
+    unsupported_reason,
+)
+from ebpfprof.unwind.frame import ADDRESS_LIMIT
+from ebpfprof.unwind.frame_list import MAX_FRAMES, FrameList, FrameListBuilder
+from ebpfprof.unwind.outcome import UNKNOWN_FUNCTION, MissingFrames, Outcome
+from ebpfprof.unwind.rule import Rule, ending_rule
+from ebpfprof.unwind.runtime import FrameCursor, Runtime
+from ebpfprof.unwind.sites import ImageSites, Site
+
+_REMEDY: Final = "Erlang's tprof and eprof show its functions"
+_UNKNOWN_VM: Final = "its Erlang VM has tables or code that ebpfprof does not know"
+_DIRTY_SYMBOLS: Final = ["erts_dirty_process_main", "erts_schedule"]
+_LATE: Final = MissingFrames(Outcome.RUNTIME_LATE)
+_NO_CALLER: Final = ending_rule(Outcome.RUNTIME_UNREADABLE)
+_RULE: Final = Rule("beam")
+
+_SEARCHED_CODE_BYTES: Final = 64 << 10  # process_main is among the first code that is generated
+_SCHEDULER_TOP_BYTES: Final = 8 << 10
+_MAX_FUNCTION_BYTES: Final = 1 << 20
+_MAX_BLOCKED_STACK_BYTES: Final = 512 << 10
+_START_NS: Final = 1_000_000_000
+_MAX_CACHED: Final = 1 << 16
+_MAX_SCHEDULERS: Final = 2048
+
+# What the scheduler was doing.
+_NO_JIT_FRAME: Final = 0
+_SCHEDULING: Final = 1
+_IN_ERLANG: Final = 2
 
 
 def detect(image: Image, warn: Warn) -> Attach | None:
-    return None
+    elf = image.elf
+    if elf is None:
+        return None
+    data = VmData(elf)
+    if not data.has_jit:
+        bounds = symbol_bounds(elf, ["process_main"]).values()
+        interpreter = FunctionSet(image.path, bounds or WHOLE_FILE)
+        cause = f"it runs {data.name} without the JIT"
+        return attach_unsupported(interpreter.covers, cause, _REMEDY)
+    if elf.machine != X86_64.elf_machine:
+        return attach_unsupported(is_generated, "Erlang is not read on this CPU", _REMEDY)
+    if not data.table_names:
+        return attach_unsupported(is_generated, _UNKNOWN_VM, _REMEDY)
+    description = (
+        f"{data.name} with its JIT. Stacks show the functions and lines of the running Erlang or "
+        "Elixir process, between the scheduler's native frames and those of any NIF or BIF."
+    )
+    file = RuntimeFile(image, elf, ProcessReader(machine_code.REGISTERS, description))
+    build = _Build(image.path, data, symbol_bounds(elf, _DIRTY_SYMBOLS))
+
+    def attach(context: RuntimeContext, space: AddressSpace, mapping: CodeMapping) -> Runtime:
+        return BeamRuntime(file.lister(context, space, mapping), build, space)
+
+    return attach
+
+
+class _Build:
+    def __init__(self, path: str, data: VmData, symbols: dict[str, tuple[int, int]]) -> None:
+        self.path = path
+        self.data = data
+        self.has_symbols = len(symbols) == len(_DIRTY_SYMBOLS)
+        main, schedule = ([symbols[name]] if name in symbols else [] for name in _DIRTY_SYMBOLS)
+        self.dirty_main = FunctionSet(path, main)  # runs long NIFs and garbage collections
+        self.schedule = FunctionSet(path, schedule)
+
+
+class BeamRuntime(Runtime):
+    def __init__(self, lister: FrameLister, build: _Build, space: AddressSpace) -> None:
+        context = self._context = lister.context
+        self._lister = lister
+        self._build = build
+        self._space = space
+        self._pid = lister.pid
+        self._modules = Modules(context, lister.pid, lister.bias, build.data)
+        self._unreadable = unsupported_reason(context, _UNKNOWN_VM, _REMEDY)
+        self._stripped = context.missing_frames(
+            Outcome.RUNTIME_UNSUPPORTED,
+            "shows no Erlang frames on dirty schedulers: use a beam.smp that is not stripped.",
+        )
+        self._main_site = self._site_of(Line(Function("process_main", "process_main"), 0))
+        self._unnamed_site = self._site_of(Line(UNNAMED, 0))
+        self._main: machine_code.ProcessMain | None = None
+        self._checked_at = -1  # what has been read is valid for the samples up to this time
+        self._searched_at = -1
+        self._first_failure = 0
+        self._space_changes: i64 = -1
+        self._code: list[CodeMapping] = []  # the JIT's
+        self._code_start: i64 = 0
+        self._code_end: i64 = 0
+        self._callers: dict[int, tuple[Rule, MemoryChunk]] = {}  # of process_main, by scheduler
+        self._sites: IntMap[Site] = IntMap()  # by an address inside the instruction
+        self._by_line: dict[Line, Site] = {}
+        self._frame_sizes: dict[int, tuple[list[int], list[int]]] = {}  # by function
+        self._keeps_sp: dict[int, bool] = {}
+        self._exit_address: i64 = 0  # where the first function of every process returns to
+        # Of the current sample.
+        self._state: i64 = _NO_JIT_FRAME
+        self._pc: i64 = 0  # inside the instruction
+        self._sp: i64 = 0
+        self._kept_sp: i64 = 0
+        self._process: i64 = 0  # 0 if its register is not known
+        self._missing: MissingFrames | None = None
+
+    def describe(self) -> str:
+        return self._lister.file.reader.description
+
+    def handles(self, sites: ImageSites) -> bool:
+        return _is_jit_memory(sites.image.path)
+
+    def site_at(self, cursor: FrameCursor) -> Site | None:
+        if not self.handles(cursor.sites):
+            return None
+        self._catch_up(cursor.sample)
+        main = self._main or self._find_process_main()
+        if main is None:
+            cursor.mark(self._why_not_found(cursor.sample))
+            return self._unnamed_site
+        # A NIF's own JIT has other memory.
+        if not self._code_start <= cursor.pc < self._code_end:
+            return None
+        registers, numbers = cursor.registers, machine_code.REGISTERS
+        self._pc = cursor.pc if cursor.is_interrupted else cursor.pc - 1
+        self._state = _SCHEDULING if main.start <= int(self._pc) < main.end else _IN_ERLANG
+        self._sp = cursor.sp
+        self._kept_sp = registers.values[numbers.stack] if registers.has(numbers.stack) else i64(0)
+        has_process = registers.has(numbers.process)
+        self._process = registers.values[numbers.process] if has_process else i64(0)
+        return self._main_site
+
+    def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:
+        """The callers of process_main never change, so they are read once for each scheduler."""
+        number, main = machine_code.SCHEDULER_REGISTER, self._main
+        scheduler = cursor.registers.values[number] if cursor.registers.has(number) else i64(0)
+        if main is None or not 0 < scheduler < ADDRESS_LIMIT:
+            return _NO_CALLER
+        found = self._callers.get(scheduler) or self._find_caller(scheduler, main, cursor)
+        if found is None:
+            return _NO_CALLER
+        cursor.stack.add(found[1])
+        return found[0]
+
+    def merges_frames(self) -> bool:
+        return True
+
+    def merge_frames(self, sample: Sample, frame_list: FrameList) -> FrameList | None:
+        state, self._state, self._missing = self._state, _NO_JIT_FRAME, None
+        index = self._place_in(frame_list, state)
+        if index < 0:
+            may_be_dirty = state == _NO_JIT_FRAME and not self._build.has_symbols
+            if may_be_dirty and len(self._lister.frames_of(sample)) > HEAD_BYTES:
+                self._missing = self._stripped
+            return None
+        self._catch_up(sample)
+        listed = self._lister.frames_of(sample)
+        if not listed:
+            self._missing = _LATE
+            return None
+        if len(listed) < HEAD_BYTES + FRAME_BYTES and state == _NO_JIT_FRAME:
+            return None  # a dirty scheduler without work
+        if not ((self._main or self._find_process_main()) and self._modules.are_found()):
+            self._missing = self._why_not_found(sample)
+            return None
+        merged = frame_list.new_builder()
+        merged.copy_from(frame_list, 0, index)
+        outcome = self._add_frames(merged, sample, listed, state, frame_list.sp(index))
+        if outcome is Outcome.COMPLETE or merged.count == 0:
+            merged.copy_from(frame_list, index, frame_list.count)
+        return merged.frame_list(frame_list.outcome if outcome is Outcome.COMPLETE else outcome)
+
+    def missing_frames_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
+        return self._missing
+
+    def _why_not_found(self, sample: Sample) -> MissingFrames:
+        """The VM may still be starting, or may have ended before it was first read."""
+        self._first_failure = self._first_failure or int(sample.time)
+        return self._unreadable if int(sample.time) > self._first_failure + _START_NS else _LATE
+
+    def _place_in(self, frame_list: FrameList, state: i64) -> i64:
+        """The index of the native frame that runs the Erlang process, or -1."""
+        if state == _SCHEDULING:
+            return -1
+        build = self._build
+        for index in range(frame_list.count):
+            if state == _IN_ERLANG:
+                if frame_list.number(index) == i64(self._main_site.number):
+                    return index
+            elif build.schedule.covers(frame_list.site(index)):
+                break
+            elif index and build.dirty_main.covers(frame_list.site(index)):
+                return index
+        return -1
+
+    def _add_frames(
+        self, merged: FrameListBuilder, sample: Sample, listed: bytes, state: i64, sp: i64
+    ) -> Outcome:
+        if len(listed) < HEAD_BYTES + FRAME_BYTES:
+            return Outcome.RUNTIME_UNREADABLE
+        start, end = field(listed, HEAD_BYTES + ADDRESS), field(listed, HEAD_BYTES + POSITION)
+        at = field(listed, DETAILS + 8)
+        is_end_known = start != at
+        innermost: i64 = 0  # an address in the first function, until its frame has been skipped
+        if state == _IN_ERLANG:
+            if start <= self._sp <= end:
+                at = self._sp
+            elif self._is_sp_in_register():
+                at = self._kept_sp
+            is_other_process = self._process != 0 and self._process != field(listed, DETAILS)
+            if is_other_process or not start <= at <= end or at % 8:
+                return Outcome.RUNTIME_UNREADABLE
+            site = self._site_at(self._pc, sample)
+            if site is not HIDDEN:
+                merged.add_runtime_site(site, sp)
+                innermost = self._pc
+        is_first = innermost == 0
+        for chunk in self._stack_of(sample, at, end):
+            data, to_offset = chunk.data, chunk.start - chunk.address
+            last = min(chunk.address + chunk.size, end) - 8
+            if at < chunk.address:
+                return Outcome.RUNTIME_UNREADABLE
+            while at <= last:
+                if innermost:
+                    at += self._frame_size(innermost, data, at + to_offset, last + to_offset)
+                    innermost = 0
+                word = read_i64_le(data, at + to_offset)
+                at += 8
+                if not self._code_start < word < self._code_end:
+                    continue
+                site = self._site_at(word - 1, sample)
+                if site is HIDDEN:
+                    if is_end_known and at == end:
+                        self._exit_address = word
+                    elif word == self._exit_address:
+                        return Outcome.COMPLETE
+                    continue
+                if merged.count >= MAX_FRAMES - 16:
+                    return Outcome.TOO_DEEP
+                merged.add_runtime_site(site, sp)
+                if is_first:
+                    is_first, innermost = False, word - 1
+        if is_end_known and at >= end:
+            return Outcome.COMPLETE
+        piece = len(listed) - FRAME_BYTES
+        is_cut = is_end_known and at == field(listed, piece + ADDRESS) + field(
+            listed, piece + POSITION
+        )
+        return Outcome.COPY_LIMIT if is_cut else Outcome.RUNTIME_UNREADABLE
+
+    def _stack_of(self, sample: Sample, low: i64, end: i64) -> list[MemoryChunk]:
+        if sample.section(SECTION_THREAD_POINTER):
+            size = min(end - low, _MAX_BLOCKED_STACK_BYTES)
+            return [MemoryChunk(low, self._context.read(self._pid, low, size))]
+        return [
+            MemoryChunk(each.address, each.data)
+            for each in sample.sections
+            if each.tag == SECTION_MEMORY and 0 < each.address < end
+        ]
+
+    def _frame_size(self, address: i64, stack: bytes, offset: i64, last: i64) -> i64:
+        """Of the innermost function. 0 unless a return address lies just above that frame."""
+        module = self._modules.module_at(address)
+        if module is None:
+            return 0
+        index = module.index_of(address)
+        start = module.bounds[index] + FUNCTION_HEAD_BYTES
+        known = self._frame_sizes.get(start)
+        if known is None:
+            length = min(module.bounds[index + 1] - start, _MAX_FUNCTION_BYTES)
+            if len(self._frame_sizes) == _MAX_CACHED:
+                self._frame_sizes = {}
+            code = self._context.read(self._pid, start, length)
+            known = self._frame_sizes[start] = machine_code.frame_sizes(code)
+        size = known[1][max(0, bisect_right(known[0], int(address) - start) - 1)]
+        if not 0 < size <= int(last - offset) or size % 8:
+            return 0
+        return size if self._code_start < read_i64_le(stack, offset + size) < self._code_end else 0
+
+    def _is_sp_in_register(self) -> bool:
+        pc, size = int(self._pc), machine_code.BYTES_BEFORE_CALL
+        if pc not in self._keeps_sp:
+            code = self._context.read(self._pid, pc - size, size)
+            if not code:  # the VM has ended, and rbp is the more common
+                return False
+            if len(self._keeps_sp) == _MAX_CACHED:
+                self._keeps_sp = {}
+            self._keeps_sp[pc] = machine_code.keeps_sp_in_register(code)
+        return self._keeps_sp[pc]
+
+    def _site_at(self, address: i64, sample: Sample) -> Site:
+        """HIDDEN for the code that all modules share, and for what is no instruction."""
+        site = self._sites.get(address)
+        if site is not None:
+            return site
+        if self._space.find(address) is None:  # data between two blocks of code
+            return HIDDEN
+        modules, main = self._modules, self._main
+        is_in_doubt = any(low <= int(address) < high for low, high in modules.changed)
+        module = None if is_in_doubt else modules.module_at(address)
+        if module is not None:
+            site = self._site_in(module, address)
+        elif main is not None and not is_in_doubt:
+            # The shared code is generated before any module.
+            end = modules.lowest_start(main.start)
+            site = HIDDEN if main.start - _SEARCHED_CODE_BYTES < int(address) < end else None
+        if site is None:
+            self._missing = UNKNOWN_FUNCTION
+            return self._unnamed_site
+        if self._sites.count >= _MAX_CACHED:
+            self._sites, self._by_line = IntMap(), {}
+        self._sites.put(address, site)
+        return site
+
+    def _site_in(self, module: Module, address: int) -> Site | None:
+        # Tracing puts the address of a function's head on the stack.
+        if 8 <= address - module.bounds[module.index_of(address)] < FUNCTION_HEAD_BYTES - 1:
+            return HIDDEN
+        line = module.line_at(address, self._context.with_lines)
+        if line is None:
+            return None
+        if line not in self._by_line:
+            self._by_line[line] = self._site_of(line)
+        return self._by_line[line]
+
+    def _site_of(self, line: Line) -> Site:
+        return self._context.make_site(PATH, [line], _RULE)
+
+    def _catch_up(self, sample: Sample) -> None:
+        if int(sample.time) > self._checked_at:
+            self._checked_at = max(min(int(sample.time), MAX_TIME_NS), self._context.clock())
+            self._modules.check_for_changes()
+            if self._modules.changed:
+                self._sites, self._frame_sizes, self._keeps_sp = IntMap(), {}, {}
+        if self._space.changes != self._space_changes:
+            self._space_changes = self._space.changes
+            self._code = [m for m in self._space.mappings if _is_jit_memory(m.origin.path)]
+            self._find_bounds()
+
+    def _find_bounds(self) -> None:
+        """The JIT's memory is all of one kind: two views of a file, or else anonymous."""
+        main = self._main
+        first = self._space.find(main.start) if main else None
+        own = [m for m in self._code if first and m.origin.path == first.origin.path]
+        if own:
+            self._code_start, self._code_end = own[0].start, own[-1].end
+
+    def _find_process_main(self) -> machine_code.ProcessMain | None:
+        if self._searched_at == self._checked_at:
+            return None
+        self._searched_at = self._checked_at
+        for mapping in self._code[-16:]:
+            size = min(int(mapping.end - mapping.start), _SEARCHED_CODE_BYTES)
+            code = self._context.read(self._pid, mapping.start, size)
+            self._main = self._main or machine_code.find_process_main(code, mapping.start)
+        self._find_bounds()
+        return self._main
+
+    def _find_caller(
+        self, scheduler: int, main: machine_code.ProcessMain, cursor: FrameCursor
+    ) -> tuple[Rule, MemoryChunk] | None:
+        """Alignment hides the size of process_main's frame, so a few slots are tried."""
+        start = scheduler + main.return_slots.start - 8
+        data = b""
+        for size in range(_SCHEDULER_TOP_BYTES, 0, -1024):  # the stack's mapping ends soon
+            data = data or self._context.read(self._pid, start, size)
+        for slot in reversed(main.return_slots) if data else []:
+            word = read_i64_le(data, scheduler + slot - start)
+            mapping = cursor.space.find(word - 1) if word > 0 else None
+            if mapping is None or mapping.origin.path != self._build.path:
+                continue
+            if cursor.rule_cache.sites_in(cursor.space, mapping).is_after_call(
+                word + mapping.to_offset
+            ):
+                rule = Rule("beam")
+                rule.base, rule.size = machine_code.SCHEDULER_REGISTER, slot + 8
+                rule.saved, rule.return_register = vec[i64]([RIP, -8, RBP, -16]), RIP
+                rule.switches_stacks = True
+                if len(self._callers) == _MAX_SCHEDULERS:
+                    self._callers = {}
+                found = self._callers[scheduler] = rule, MemoryChunk(start, data)
+                return found
+        return None
+
+
+def _is_jit_memory(path: str) -> bool:
+    return path == "[anonymous]" or path.startswith(("/memfd:", "/dev/shm/"))
