@@ -22,7 +22,7 @@ from support.jits import (
     replayed,
     spawn_jit,
 )
-from support.profiler import let_spin
+from support.profiler import let_spin, wait_until
 from support.reuse import assert_reuse_is_exact
 from support.runtimes import matrix
 from support.tools import run
@@ -149,6 +149,31 @@ def test_the_csharp_compiler(profiler, chain, version):
     assert_reuse_is_exact(profiler.folder / "raw")
 
 
+@pytest.mark.full
+@each_version
+def test_precompiled_methods_have_lines(profiler, version):
+    """F#'s compiler is precompiled, embeds its PDBs, and names each closure after its line."""
+    dotnet, source = Dotnet(version), profiler.folder / "sum.fs"
+    source.write_text('printfn "%d" (List.sum [1..10])')
+    [compiler] = dotnet.home.glob("sdk/*/FSharp/fsc.dll")
+    libraries = [
+        compiler.with_name("FSharp.Core.dll"),
+        *dotnet.home.glob("packs/Microsoft.NETCore.App.Ref/*/ref/*/*.dll"),
+    ]
+    flags = ["--targetprofile:netcore", "--noframework", *(f"-r:{each}" for each in libraries)]
+    settings = ("DOTNET_SYSTEM_GLOBALIZATION_INVARIANT=1", "DOTNET_TieredCompilation=0")
+    command = ("env", *settings, dotnet.program, compiler, *flags, source)
+    recorded = profiler.record("-F", 99, "--", *command)
+    distances = [
+        frame.line - int(match[1])
+        for frame in {frame for stack in recorded.stacks for frame in recorded.source(stack)}
+        if frame.line and (match := re.search(r"@(\d+)[-\d]*\.Invoke$", frame.name))
+    ]
+    assert len(distances) > 10
+    assert sum(0 <= distance < 100 for distance in distances) > 0.8 * len(distances)
+    assert len(set(distances)) > 3
+
+
 def callers_of_marks(recorded):
     """Counts the names of the generated methods, with the marks that show which they were."""
     counts = Counter()
@@ -164,7 +189,7 @@ def callers_of_marks(recorded):
     ("version", "kind"),
     [
         pytest.param(version, kind, marks=() if version == default else pytest.mark.full)
-        for kind, default in {"numbered": "8", "emitted": "8", "plugin": NEWEST}.items()
+        for kind, default in {"numbered": "8", "emitted": None, "plugin": NEWEST}.items()
         for version in VERSIONS
     ],
 )
@@ -206,6 +231,16 @@ def test_in_a_container_from_a_capture_alone(profiler, chain, tmp_path):
 
 
 @pytest.mark.full
+def test_a_thread_that_is_already_blocked(profiler, chain):
+    target = spawn_jit(profiler, *chain(NEWEST, "nap", 600_000_000))
+    wait_until(lambda: "nanosleep" in Path(f"/proc/{target.pid}/wchan").read_text())
+    recorded = profiler.record("--pid", target.pid, "--mode", "wall", "-d", "0.3")
+    [stack] = recorded.through("native_nap")
+    assert tuple(filter(is_own, stack.user)) == (*CALLERS, "native_nap")
+    assert {stack.labels["unwind"] for stack in recorded.stacks} == {"complete"}
+
+
+@pytest.mark.full
 def test_in_the_agent(profiler, chain, stored_by_agent):
     assert_chain(stored_by_agent(spawn_jit(profiler, *chain()).pid, 2), SPINNING, is_own, 10)
 
@@ -236,6 +271,7 @@ def test_with_other_settings(profiler, chain, setting):
     assert_chain(recorded, SPINNING, is_own)
 
 
+@pytest.mark.full
 def test_a_single_file_with_the_runtime_and_the_assemblies(profiler, chain, tmp_path):
     dotnet, (program, assembly, *arguments) = Dotnet(NEWEST), chain()
     [host] = dotnet.home.glob("packs/*.Host.*/*/runtimes/*/native/singlefilehost")

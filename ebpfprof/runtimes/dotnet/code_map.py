@@ -2,7 +2,8 @@
 
 # Compiled with mypyc.
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Final
 
 from ebpfprof.runtimes.dotnet.layout import Layout
@@ -49,11 +50,13 @@ class Part:
 class Code:
     """One compilation of a method."""
 
-    def __init__(self, start: int, method_desc: int, parts: list[Part], debug_info: int) -> None:
+    def __init__(
+        self, start: int, method_desc: int, parts: list[Part], find_debug_info: Callable[[], int]
+    ) -> None:
         self.start = start
         self.method_desc = method_desc
         self.parts = parts  # of precompiled code, only the one that was looked for
-        self.debug_info = debug_info  # an address, or 0
+        self.find_debug_info = find_debug_info  # an address, or 0; few methods have a PDB
         self.precompiled_version = 0  # of the ReadyToRun format
 
 
@@ -110,7 +113,7 @@ class CodeMap:
             read_part(memory, section.begin, functions, n * FUNCTION_BYTES) for n in range(count)
         ]
         method_desc = word_in(header, layout.header_method)
-        return Code(start, method_desc, parts, word_in(header, layout.header_debug_info))
+        return Code(start, method_desc, parts, partial(word_in, header, layout.header_debug_info))
 
     def starts_in(self, section: Section) -> Iterator[int]:
         """Where the methods and stubs in the first part of a heap start."""

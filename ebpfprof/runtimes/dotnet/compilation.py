@@ -22,7 +22,7 @@ PATH: Final = "[dotnet]"
 UNKNOWN_LINE: Final = Line(Function("[unknown]", ""), 0)
 
 _MAX_COPIED_BYTES: Final = 2048
-CALLER_GUESSED: Final = MissingFrames(Outcome.CALLER_GUESSED)
+_CALLER_GUESSED: Final = MissingFrames(Outcome.CALLER_GUESSED)
 
 
 class Compilation:
@@ -72,14 +72,14 @@ class Compilation:
             instructions = self._instructions_at(read, pc)
             if not instructions:  # it may be in an epilogue
                 site = self._new_site(context, rule, line)
-                site.missing = site.missing or CALLER_GUESSED
+                site.missing = site.missing or _CALLER_GUESSED
                 return site
             inside = range(self.method.start, self.end)
             if layout := layout_in_epilogue(instructions, pc, inside):
                 rule = exact_rule(layout)
         for known_rule, known_line, site in self._sites:
             is_same_line = known_line.number == line.number and known_line.function is line.function
-            if known_rule is rule and is_same_line and site.missing is not CALLER_GUESSED:
+            if known_rule is rule and is_same_line and site.missing is not _CALLER_GUESSED:
                 return site
         return self._new_site(context, rule, line)
 

@@ -13,10 +13,11 @@ from typing import Final
 from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 from ebpfprof.arch.patterns import signed_number
 from ebpfprof.arch.x86_64 import BY_ENCODING, RBP, RIP, RSP
-from ebpfprof.runtimes.jit.lookahead import FRAME_RECORD
+from ebpfprof.runtimes.jit.lookahead import FRAME_RECORD, Lookahead
 
 _PROLOGUE_BYTES: Final = 128
 EPILOGUE_BYTES: Final = 24
+_STUB_BYTES: Final = 32
 _MAX_SEARCHED_BYTES: Final = 1 << 18
 
 _PROLOGUE_STEP: Final = re.compile(
@@ -36,6 +37,13 @@ _EPILOGUE: Final = re.compile(
 )
 _POP_RAX: Final = 0x58
 _POP: Final = re.compile(rb"\x41?.", re.DOTALL)
+
+# Moves between registers, of constants and from memory, and then a jump or ret.
+_STRAIGHT_STUB: Final = re.compile(
+    rb"(?:[\x48\x49][\xb8-\xbf\xa1].{8}|\x48\x8b(?:[\x07\xf7]|\x40.|[\x05\x80]....))*"
+    rb"(?:[\xc3\xe9]|\xff[\x20\x25\x60\xa0\xe0])",
+    re.DOTALL,
+)
 
 # An OSR method extends the frame of the method that it replaces. It copies the saved RBP, but
 # not the return address: mov rax, [rbp]; push rax
@@ -62,6 +70,15 @@ def layout_at(
     if head.startswith(_OSR_START):
         return _in_osr_method(read(start, min(_MAX_SEARCHED_BYTES, end - start)), pc - start)
     return _after_prologue(head, pc - start)
+
+
+def layout_in_stub(read: ReadCode, pc: int) -> FrameLayout:
+    """A stub sets up no frame, but some push a register or two before they jump on."""
+    if not _STRAIGHT_STUB.match(read(pc, _STUB_BYTES)):
+        layout = Lookahead(read).layout_at(pc)
+        if layout and layout.base == RSP and layout.size > 0:
+            return layout
+    return _layout_from_sp(8, 0)
 
 
 def _after_prologue(head: bytes, offset: int) -> FrameLayout:

@@ -60,7 +60,7 @@ class _Nibbles:
 
 
 def read_il_offsets(memory: Memory, code: Code, version: int) -> IlOffsets:
-    address, offsets = code.debug_info, IlOffsets()
+    address, offsets = code.find_debug_info(), IlOffsets()
     age = version - _PACKED_VERSION
     if code.precompiled_version:
         age = code.precompiled_version - _PACKED_PRECOMPILED_VERSION
@@ -75,8 +75,7 @@ def read_il_offsets(memory: Memory, code: Code, version: int) -> IlOffsets:
     header.number()  # the size of the table of variables
     check(size <= _MAX_TABLE_BYTES, "debug info")
     if table := memory.take(address + header.used_bytes() + skipped, size):
-        used = _unpack_fields(table, offsets) if age == 0 else _unpack_nibbles(table, offsets)
-        check(used == size, "debug info")
+        (_unpack_fields if age == 0 else _unpack_nibbles)(table, offsets)
     return offsets
 
 
@@ -91,15 +90,15 @@ def _after_extras(memory: Memory, address: int, version: int) -> int:
     return address
 
 
-def _unpack_nibbles(table: bytes, offsets: IlOffsets) -> int:
+def _unpack_nibbles(table: bytes, offsets: IlOffsets) -> None:
     nibbles = _Nibbles(table)
     for _ in range(nibbles.number()):
         offsets.add(nibbles.number(), nibbles.number())
         nibbles.number()  # the kind of boundary
-    return nibbles.used_bytes()
+    check(nibbles.used_bytes() == len(table), "debug info")
 
 
-def _unpack_fields(table: bytes, offsets: IlOffsets) -> int:
+def _unpack_fields(table: bytes, offsets: IlOffsets) -> None:
     """Each entry has two bits for its kind, the distance from the last entry, and the IL offset."""
     header = _Nibbles(table)
     count, distance_bits, il_bits = header.number(), header.number() + 1, header.number() + 1
@@ -109,4 +108,3 @@ def _unpack_fields(table: bytes, offsets: IlOffsets) -> int:
     for at in range(start, end, bits):
         entry = int.from_bytes(table[at >> 3 : at + bits + 7 >> 3], "little") >> (at & 7) + 2
         offsets.add(entry & (1 << distance_bits) - 1, entry >> distance_bits & (1 << il_bits) - 1)
-    return end + 7 >> 3

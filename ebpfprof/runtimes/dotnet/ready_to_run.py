@@ -7,6 +7,7 @@ defines them.
 
 # Compiled with mypyc.
 
+from functools import partial
 from typing import Final
 
 from ebpfprof.binary.elf import BadFileError
@@ -71,7 +72,7 @@ class ReadyToRunImage:
             start = base + image.u32(functions + body * FUNCTION_BYTES)
             if method_desc := self._method_desc_at(start):
                 check(body == index or self._has_funclets(start), "the map of entry points")
-                code = Code(start, method_desc, [part], self._debug_info_of(body))
+                code = Code(start, method_desc, [part], partial(self._debug_info_of, body))
                 code.precompiled_version = self._version
                 return code
         raise BadFileError("the map of entry points lacks a method")

@@ -19,13 +19,8 @@ from ebpfprof.process.table import put_bounded
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
 from ebpfprof.runtimes.dotnet.collectible import CollectibleCode, WatchedCode
-from ebpfprof.runtimes.dotnet.compilation import (
-    CALLER_GUESSED,
-    PATH,
-    UNKNOWN_LINE,
-    Compilation,
-    exact_rule,
-)
+from ebpfprof.runtimes.dotnet.compilation import PATH, UNKNOWN_LINE, Compilation, exact_rule
+from ebpfprof.runtimes.dotnet.frames import layout_in_stub
 from ebpfprof.runtimes.dotnet.hijack import HijackHelper, find_hijack_helper
 from ebpfprof.runtimes.dotnet.layout import DAC_TABLE_SYMBOL, DESCRIPTOR_SYMBOL, Build
 from ebpfprof.runtimes.dotnet.memory import Read, UnreadableError
@@ -236,10 +231,8 @@ class DotnetRuntime(Runtime):
         """None if the code is gone, since it may have been a collectible method."""
         if not self._read(pc, 1):
             return None
-        rule = guess_rule(pc, True, self._read)
+        rule = exact_rule(layout_in_stub(self._read, pc))
         site = self._context.make_site(PATH, [_STUB_LINE], rule)
-        if rule.is_frame_record:  # its instructions did not tell
-            site.missing = CALLER_GUESSED
         put_bounded(self._stubs, pc, site, _MAX_STUBS)
         return site
 
