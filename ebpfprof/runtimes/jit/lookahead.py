@@ -29,10 +29,13 @@ from ebpfprof.arch.x86_64 import RBP, RIP, RSP, X86_64
 from ebpfprof.unwind.rule import Rule, guessed_rule
 
 FRAME_RECORD: Final = X86_64.frame_records[0][0]
+NO_FRAME: Final = FrameLayout(RSP, 8, ((RIP, -8),))
 
 _MAX_STEPS: Final = 300
 _BLOCK_BYTES: Final = 256
 _MAX_INSTRUCTIONS: Final = 8192
+_MAX_RESULTS: Final = 1 << 17
+_LEAVE_FRAME: Final = Load(RBP, RBP, 0)  # before a tail call
 _JUMP_BY_RCX: Final = b"\xff\xe1"  # in V8, a tail call to a handler or builtin, never a switch
 
 # An origin and an offset. The origin is a register's value at the PC, the address of a word that
@@ -41,9 +44,12 @@ Value = tuple[object, int]
 
 
 class _PathState:
-    def __init__(self, registers: dict[int, Value], memory: dict[Value, Value]) -> None:
+    def __init__(
+        self, registers: dict[int, Value], memory: dict[Value, Value], has_stored: bool
+    ) -> None:
         self.registers = registers
         self.memory = memory
+        self.has_stored = has_stored  # where the return address may be
 
     def value(self, register: int, offset: int = 0) -> Value:
         if register in (OTHER, ZERO):
@@ -57,7 +63,9 @@ class _PathState:
 
     def apply(self, effect: Effect) -> None:
         if isinstance(effect, Store):
-            self.memory[self.value(effect.base, effect.offset)] = self.value(effect.source)
+            address = self.value(effect.base, effect.offset)
+            self.memory[address] = self.value(effect.source)
+            self.has_stored |= address[0] in (RSP, RBP) and address[1] >= 0
         elif isinstance(effect, Load):
             self.registers[effect.target] = self.load(effect.base, effect.offset)
         elif isinstance(effect, Assign):
@@ -80,40 +88,71 @@ class Lookahead:
         self._decoder = _decoder()
         self._blocks: dict[int, bytes] = {}
         self._instructions: dict[int, Instruction | None] = {}
+        self._has_frame: dict[int, bool] = {}  # by address, for the two usual layouts
 
     def layout_at(self, pc: int) -> FrameLayout | None:
-        pending, seen = [(pc, _PathState({}, {}))], set[int]()
+        passed: list[tuple[int, bool]] = []
+        layout = self._search(pc, passed)
+        if layout in (FRAME_RECORD, NO_FRAME):
+            if len(self._has_frame) > _MAX_RESULTS:
+                self._has_frame.clear()
+            has_frame = layout == FRAME_RECORD
+            for address, has_same_sp in passed:
+                if has_frame or has_same_sp:
+                    self._has_frame[address] = has_frame
+        return layout
+
+    def _search(self, pc: int, passed: list[tuple[int, bool]]) -> FrameLayout | None:
+        """Adds to `passed` the instructions that have the frame of `pc`, and whether its SP too."""
+        pending, seen = [(pc, _PathState({}, {}, False))], set[int]()
         fallback: FrameLayout | None = None
         while pending and len(seen) < _MAX_STEPS:
             address, path = pending.pop()
-            instruction = None if address in seen else self._decode(address)
+            has_frame = self._has_frame.get(address)
+            instruction = (
+                None if address in seen or has_frame is not None else self._decode(address)
+            )
             seen.add(address)
+            if instruction is not None and instruction.flow is not Flow.TRAP:
+                if not path.has_stored:
+                    passed.append((address, path.value(RSP) == (RSP, 0)))
+                has_frame = self._follow(address, instruction, path)
+            if has_frame is not None:
+                # A path that moves SP by a variable amount has no answer, but another one may.
+                if layout := path.with_frame() if has_frame else path.without_frame():
+                    return layout
+                continue
             if instruction is None or instruction.flow is Flow.TRAP:
                 continue
-            if instruction.flow in CALLS:
-                return path.with_frame()
-            if instruction.flow in EXITS:
-                return path.without_frame()
             if instruction.flow is Flow.COMPUTED_JUMP:
-                if self._read(address, 2) == _JUMP_BY_RCX:
-                    return path.without_frame()
                 fallback = fallback or path.without_frame()
                 continue
-            frame_pointer = path.value(RBP)
-            for effect in instruction.effects:
-                path.apply(effect)
-            if path.value(RBP) != frame_pointer:
-                is_frame_built = path.value(RBP)[0] == path.value(RSP)[0]
-                return path.with_frame() if is_frame_built else path.without_frame()
             if instruction.flow is not Flow.JUMP:
                 pending.append((instruction.end, path))
                 continue
             pending.append((instruction.targets[0], path))
             if instruction.bypass is not None:
-                pending.append(
-                    (instruction.bypass, _PathState({**path.registers}, {**path.memory}))
-                )
+                other = _PathState({**path.registers}, {**path.memory}, path.has_stored)
+                pending.append((instruction.bypass, other))
+        passed.clear()  # the fallback is a guess
         return None if pending else fallback
+
+    def _follow(self, address: int, instruction: Instruction, path: _PathState) -> bool | None:
+        """Applies it. Returns whether RBP now points at a frame record, if that is clear."""
+        if instruction.flow in CALLS:
+            return True
+        if instruction.flow in EXITS:
+            return False
+        if instruction.flow is Flow.COMPUTED_JUMP:
+            return False if self._read(address, 2) == _JUMP_BY_RCX else None
+        frame_pointer = path.value(RBP)
+        for effect in instruction.effects:
+            if isinstance(effect, Load) and effect == _LEAVE_FRAME:
+                return True
+            path.apply(effect)
+        if path.value(RBP) == frame_pointer:
+            return None
+        return path.value(RBP)[0] == path.value(RSP)[0]
 
     def _decode(self, address: int) -> Instruction | None:
         if address not in self._instructions:

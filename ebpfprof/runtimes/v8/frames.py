@@ -36,7 +36,7 @@ from ebpfprof.unwind.sites import Site
 # How long code is taken to be unchanged. It is freed only by a full collection after its last use.
 TRUST_NS: Final = 100_000_000
 
-_MAX_CACHE_BYTES: Final = 64 << 20
+_MAX_CACHE_BYTES: Final = 32 << 20
 _SITE_BYTES: Final = 400
 _MAX_MISSES: Final = 4096
 _PC_MASK: Final = (1 << 28) - 1  # of the PC in a listed frame's position
@@ -76,6 +76,7 @@ class Frames:
         )
         import_rule = rules.reading([CONTEXT_SLOT])
         self._wasm_import = self._context.make_site(PATH, [Line(WRAPPER, 0)], import_rule)
+        self.is_stub = False  # about the last result of `compiled_site`
         self._sample: Sample | None = None
         self._listed = b""
 
@@ -131,7 +132,9 @@ class Frames:
         key = 2 * cursor.pc + i64(cursor.is_interrupted)
         known = self._sites.get(key)
         if known is not None and self._is_current(known, cursor, frame):
+            self.is_stub = known.code.stub is _STUB
             return known.site
+        self.is_stub = False
         if self._is_wasm_import(cursor, frame):
             return self._wasm_import
         address = int(cursor.pc if cursor.is_interrupted else cursor.pc - 1)
@@ -148,10 +151,8 @@ class Frames:
             cursor.repeatable_until = 0
         else:
             self._sites.put(key, entry)
+        self.is_stub = entry.code.stub is _STUB
         return entry.site
-
-    def is_stub(self, site: Site) -> bool:
-        return site.location is not None and site.location.function == _STUB
 
     def listed_function(self, cursor: FrameCursor, frame: i64) -> JsFunction:
         """For a frame whose code is gone."""

@@ -3,6 +3,7 @@
 # Compiled with mypyc.
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Final
 
@@ -25,6 +26,7 @@ _MAX_DATA_LINKS: Final = 3
 _DEBUG_INFO_FIELDS: Final = 5
 _FLAG_BITS: Final = (1, 2)  # in a table of positions
 _CHECK_ATTEMPTS: Final = 20
+_ASTRAL: Final = re.compile("[\U00010000-\U0010ffff]")
 _OTHER_LINE_ENDS: Final = re.compile("\r(?!\n)|[\u2028\u2029]")
 
 
@@ -37,10 +39,10 @@ def file_of(url: str) -> str:
 
 
 class Script:
-    def __init__(self, file: str, first_line: int, line_ends: vec[i64]) -> None:
+    def __init__(self, file: str, first_line: int, ends: vec[i64]) -> None:
         self.file = file
         self._first_line = first_line
-        self._line_ends = line_ends
+        self._line_ends = ends
 
     def line_at(self, offset: int) -> int:
         """0 if it is not known."""
@@ -205,7 +207,7 @@ class Functions:
         file = file_of(heap.name_at(script.word(layout.script_name)))
         source, ends = script.child(layout.script_source), vec[i64]()
         if heap.is_string(source):
-            ends = _line_ends(heap.string_parts(source, _MAX_SOURCE_LENGTH))
+            ends = line_ends(heap.string_parts(source, _MAX_SOURCE_LENGTH))
         self.size += 8 * len(ends) + 500
         return Script(file, script.smi(layout.script_name + 8) + 1, ends)
 
@@ -214,22 +216,26 @@ def _mix(key: int, value: int) -> int:
     return (key + (value & 0xFFFFFFFF)) * _HASH_FACTOR & 0xFFFFFFFFFFFFFFFF
 
 
-def _line_ends(parts: list[tuple[bytes, bool]]) -> vec[i64]:
+def line_ends(parts: Iterator[tuple[bytes, bool]]) -> vec[i64]:
     """The last one is the end of the text."""
-    text = "".join([_code_units(data) if wide else data.decode("latin-1") for data, wide in parts])
-    if "\r" in text or "\u2028" in text or "\u2029" in text:
-        text = _OTHER_LINE_ENDS.sub("\n", text)
-    ends, at = vec[i64](), text.find("\n")
-    while at >= 0:
-        ends = append(ends, at)
-        if len(ends) == _MAX_LINES:
-            return ends
-        at = text.find("\n", at + 1)
-    return append(ends, len(text))
+    ends, held = vec[i64](), ""
+    start: i64 = 0
+    for data, is_wide in parts:
+        text = held + (_code_units(data) if is_wide else data.decode("latin-1"))
+        held = "\r" if text.endswith("\r") else ""  # a line feed may follow in the next part
+        if "\r" in text or "\u2028" in text or "\u2029" in text:
+            text = _OTHER_LINE_ENDS.sub("\n", text.removesuffix(held))
+        at = text.find("\n")
+        while at >= 0:
+            ends = append(ends, start + at)
+            if len(ends) == _MAX_LINES:
+                return ends
+            at = text.find("\n", at + 1)
+        start += len(text)
+    return append(ends, start + len(held))
 
 
 def _code_units(data: bytes) -> str:
-    """One character for each, as V8 counts: decoding UTF-16 would join surrogate pairs."""
-    wide = bytearray(2 * len(data))
-    wide[0::4], wide[1::4] = data[0::2], data[1::2]
-    return wide.decode("utf-32-le", "surrogatepass")
+    """One character for each, as V8 counts. Decoding joins surrogate pairs."""
+    text = data.decode("utf-16-le", "surrogatepass")
+    return text if 2 * len(text) == len(data) else _ASTRAL.sub("??", text)

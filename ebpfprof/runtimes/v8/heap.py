@@ -2,6 +2,7 @@
 
 # Compiled with mypyc.
 
+from collections.abc import Iterator
 from typing import Final
 
 from ebpfprof.native import read_i32_le, read_i64_le, read_u16_le
@@ -18,7 +19,7 @@ _MAX_MAPS: Final = 4096
 _MAX_OBJECT_BYTES: Final = 4 << 20
 _MAX_NAME_LENGTH: Final = 1024
 _MAX_STRING_PARTS: Final = 4096
-_READ_BYTES: Final = 4 << 20
+_READ_BYTES: Final = 256 << 10
 
 # The low bits of a string's type.
 _REPRESENTATION: Final = 7
@@ -138,13 +139,12 @@ class Heap:
             [data.decode("utf-16-le" if wide else "latin-1", "replace") for data, wide in parts]
         )
 
-    def string_parts(self, string: HeapObject, limit: int) -> list[tuple[bytes, bool]]:
+    def string_parts(self, string: HeapObject, limit: int) -> Iterator[tuple[bytes, bool]]:
         """Up to `limit` characters, in runs. The flag is set if each takes two bytes."""
-        parts: list[tuple[bytes, bool]] = []
         pending = [(string, 0, min(string.int32(12), limit))]
         for _ in range(_MAX_STRING_PARTS):
             if not pending:
-                return parts
+                return
             string, start, end = pending.pop()
             if not (self.is_string(string) and 0 <= start <= end <= string.int32(12)):
                 raise HeapError
@@ -160,24 +160,22 @@ class Heap:
                 skipped = string.smi(_DATA + 8) if representation == _SLICED else 0
                 pending.append((string.child(_DATA), start + skipped, end + skipped))
             else:
-                parts += self._flat_parts(string, start, end)
+                is_wide = not string.type & _ONE_BYTE
+                start, end = start << is_wide, end << is_wide
+                if representation == _SEQUENTIAL and end <= _HEAD_BYTES:
+                    yield string.bytes_at(_DATA + start, end - start), is_wide
+                    continue
+                text = self._text_of(string)
+                for at in range(start, end, _READ_BYTES):
+                    yield self.read(text + at, min(end - at, _READ_BYTES)), is_wide
         raise HeapError
 
-    def _flat_parts(self, string: HeapObject, start: int, end: int) -> list[tuple[bytes, bool]]:
-        is_wide = not string.type & _ONE_BYTE
-        start, end = start << is_wide, end << is_wide
+    def _text_of(self, string: HeapObject) -> int:
         representation = string.type & _REPRESENTATION
         if representation == _SEQUENTIAL:
-            if end <= _HEAD_BYTES:
-                return [(string.bytes_at(_DATA + start, end - start), is_wide)]
-            text = string.address + _DATA
-        elif representation == _EXTERNAL and not string.type & _UNCACHED:
-            text = string.word(_DATA + 8)
-        elif representation == _EXTERNAL:  # the resource caches it, after its vtable
-            text = self.word(string.word(_DATA) + 8)
-        else:
+            return string.address + _DATA
+        if representation != _EXTERNAL:
             raise HeapError
-        return [
-            (self.read(text + at, min(end - at, _READ_BYTES)), is_wide)
-            for at in range(start, end, _READ_BYTES)
-        ]
+        if string.type & _UNCACHED:  # then the resource caches it, after its vtable
+            return self.word(string.word(_DATA) + 8)
+        return string.word(_DATA + 8)

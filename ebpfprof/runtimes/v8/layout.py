@@ -17,7 +17,10 @@ from ebpfprof.native import i64
 _PREFIX: Final = "v8dbg_"
 _SYMBOLS: Final = re.compile(rb"v8dbg_\w{1,200}")
 _VERSION: Final = ("_ZN2v88internal7Version6major_E", "_ZN2v88internal7Version6minor_E")
-_BYTECODE_SIZES: Final = "_ZN2v88internal11interpreter9Bytecodes14kBytecodeSizesE"
+# The sizes of the first bytecodes (the prefixes and DebugBreak0 to 4), for each width of operands.
+_SIZE_ROWS: Final = [b"\1" * 5 + bytes([1 + width * n for n in range(1, 5)]) for width in (1, 2, 4)]
+_MAX_RODATA_BYTES: Final = 128 << 20
+_PIECE_BYTES: Final = 256 << 10
 _MAX_OFFSET: Final = 232
 # What the readers and bpf/v8.h take for granted. A build that states another value is refused.
 _FIXED: Final = {
@@ -54,12 +57,22 @@ def read_version(elf: Elf) -> tuple[int, int]:
 
 
 def read_bytecode_sizes(elf: Elf) -> bytes:
-    """Node 24 and later do not export them."""
-    found = find_symbols(elf, [_BYTECODE_SIZES])
-    if not found and (table := own_symbols(elf)):
-        found = table.find([_BYTECODE_SIZES])
-    address, size = found.get(_BYTECODE_SIZES, (0, 0))
-    return elf.read_at(address, size) if 0 < size <= 3 * 256 else b""
+    """V8's table, found by its content: Node 24 and later do not export it."""
+    section = elf.section(".rodata")
+    if section is None:
+        return b""
+    for at in range(0, min(section.size, _MAX_RODATA_BYTES), _PIECE_BYTES):
+        piece = elf.read(section.offset + at, min(_PIECE_BYTES + 1024, section.size - at))
+        start = piece.find(_SIZE_ROWS[0])
+        count = piece.find(_SIZE_ROWS[1], start, start + 512) - start
+        table = piece[start : start + 3 * count]
+        if (
+            start >= 0
+            and 0 < 3 * count == len(table)
+            and table.startswith(_SIZE_ROWS[2], 2 * count)
+        ):
+            return table
+    return b""
 
 
 class Layout:

@@ -9,9 +9,9 @@ from typing import Final
 from ebpfprof.arch.arm64 import ARM64, LR, SP, branch_target
 from ebpfprof.arch.descriptor import Arch, FrameLayout, ReadCode
 from ebpfprof.arch.patterns import word_at
-from ebpfprof.arch.x86_64 import RIP, RSP, X86_64
+from ebpfprof.arch.x86_64 import X86_64
 from ebpfprof.native import i64, vec
-from ebpfprof.runtimes.jit.lookahead import Lookahead
+from ebpfprof.runtimes.jit.lookahead import NO_FRAME, Lookahead
 from ebpfprof.unwind.rule import Rule, guessed_rule
 
 METHOD: Final = "node"
@@ -25,7 +25,6 @@ _EPILOGUE: Final = b"\x48\x8b\xe5\x5d"  # mov rsp, rbp; pop rbp
 _POP_AND_RETURN: Final = b"\x5d\xc3"
 # Baseline code calls a builtin to make its frame: mov ebx, SIZE; mov r12, BYTECODE; call
 _BASELINE_PROLOGUE: Final = re.compile(rb"\xbb....\x49\xbc.{8}", re.DOTALL)
-_NO_FRAME: Final = FrameLayout(RSP, 8, ((RIP, -8),))
 
 _MAX_ARM64_STEPS: Final = 200
 _PUSH_RECORD: Final = 0xA9BF7BFD  # stp fp, lr, [sp, #-16]!
@@ -54,7 +53,7 @@ class Rules:
             if pc - start < _EDGE_BYTES:
                 prologue = _BASELINE_PROLOGUE.match(read(start, _EDGE_BYTES))
                 if prologue and pc - start <= prologue.end():
-                    return self._rule(_NO_FRAME)
+                    return self._rule(NO_FRAME)
                 return self.in_stub(read, pc)
             around = read(pc - _EDGE_BYTES, 2 * _EDGE_BYTES)
             if _EPILOGUE not in around[:_EDGE_BYTES] and _PROLOGUE not in around[_EDGE_BYTES - 1 :]:
@@ -69,10 +68,10 @@ class Rules:
         is_at_edge = pc == start or _PROLOGUE in around or around.startswith(_POP_AND_RETURN)
         return self.in_stub(read, pc) if is_at_edge else self.frame_record
 
-    def in_stub(self, read: ReadCode, pc: int) -> Rule:
+    def in_stub(self, read: ReadCode, pc: int, lookahead: Lookahead | None = None) -> Rule:
         """At an interrupted PC in code that may make its frame anywhere, or none."""
         if self._arch is X86_64:
-            return self._rule(Lookahead(read).layout_at(pc))
+            return self._rule((lookahead or Lookahead(read)).layout_at(pc))
         return self._rule(_arm64_layout(read, pc))
 
     def _rule(self, layout: FrameLayout | None) -> Rule:

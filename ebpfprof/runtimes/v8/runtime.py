@@ -13,6 +13,7 @@ from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
+from ebpfprof.runtimes.jit.lookahead import Lookahead
 from ebpfprof.runtimes.jit.runtime import JitRuntime, attach_jit
 from ebpfprof.runtimes.listing.lister import FrameLister, RuntimeFile
 from ebpfprof.runtimes.listing.lists import pack_list
@@ -89,6 +90,7 @@ class _Build(FrameReader):
         self.to_offset: i64 = segment.offset - segment.address if segment else 0
         self.first_offset: i64 = builtins.start + self.to_offset
         self.end_offset: i64 = builtins.stop + self.to_offset
+        self._lookahead: Lookahead | None = None
         self._names: BuiltinNames | None = None
         self._named: IntMap[Site] = IntMap()
 
@@ -100,12 +102,13 @@ class _Build(FrameReader):
         return pack_list([])
 
     def builtin_rule(self, address: int, is_interrupted: bool) -> Rule:
-        elf = self.image.elf
-        return (
-            self.rules.in_stub(elf.read_at, address)
-            if elf and is_interrupted
-            else self.rules.frame_record
-        )
+        if not is_interrupted:
+            return self.rules.frame_record
+        lookahead = self._lookahead = self._lookahead or Lookahead(self._read)
+        return self.rules.in_stub(self._read, address, lookahead)
+
+    def _read(self, address: int, size: int) -> bytes:
+        return self.image.elf.read_at(address, size) if self.image.elf else b""
 
     def named_builtin(
         self, context: RuntimeContext, address: i64, is_interrupted: bool
@@ -227,7 +230,7 @@ class V8Runtime(Runtime):
             return self._in_builtin(cursor, site)
         try:
             site = frames.compiled_site(cursor, frame)
-            if not frames.is_stub(site):
+            if not frames.is_stub:
                 return site
             # With --interpreted-frames-native-stack, each function has a copy of the interpreter.
             return self._in_builtin(cursor, site)
