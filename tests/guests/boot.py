@@ -36,7 +36,16 @@ class Boot:
         ]
         (share / "input").write_bytes(EVERY_BYTE)
         (share / "jobs.sh").write_text("\n".join(script))
-        self.done = vagrant_run(guest, "--share", share, f"--timeout={timeout}", "--", "sh", "jobs.sh", *AWKWARD_ARGUMENTS)
+        self.done = vagrant_run(
+            guest,
+            "--share",
+            share,
+            f"--timeout={timeout}",
+            "--",
+            "sh",
+            "jobs.sh",
+            *AWKWARD_ARGUMENTS,
+        )
         self.recording, self.replayed = cache(self._recording), cache(self._replayed)
 
     def read(self, name):

@@ -304,7 +304,9 @@ def test_an_unknown_layout_gives_native_frames_and_one_warning(profiler, classes
 @pytest.mark.parametrize("version", matrix(*VERSIONS[:-1], default=[NEWEST]))
 def test_javac(profiler, version, tmp_path):
     javac = [home(version) / "bin" / "javac", "-J-XX:+PerfDisableSharedMem"]
-    recorded = profiler.record("-F", "299", "--", *javac, *javac_arguments(version, tmp_path, "util/regex"))
+    recorded = profiler.record(
+        "-F", "299", "--", *javac, *javac_arguments(version, tmp_path, "util/regex")
+    )
     is_named = Counter()
     for stack in recorded.stacks:
         for at, name in zip(stack.locations[::-1], stack.user, strict=False):

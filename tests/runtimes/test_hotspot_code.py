@@ -77,7 +77,10 @@ def test_the_depth_in_an_arm64_frame_of_64_bytes(tmp_path, text, size, has_recor
     [
         ("nop; nop; nop; nop; bl .-0x100", 0x5000 - 0x104),
         ("nop; nop; .inst 0xb0000008; add x8, x8, #0x20; blr x8", 0x5020),  # adrp of the next page
-        ("mov x8, #1; movk x8, #2, lsl 16; movk x8, #3, lsl 32; stp x8, x9, [sp, #-16]!; blr x8", 0x3_0002_0001),
+        (
+            "mov x8, #1; movk x8, #2, lsl 16; movk x8, #3, lsl 32; stp x8, x9, [sp, #-16]!; blr x8",
+            0x3_0002_0001,
+        ),
         ("mov x8, #1; nop; nop; ldr x8, [x12]; blr x8", 0),
         ("nop; nop; nop; nop; br x8", -1),
     ],

@@ -5,12 +5,21 @@ from collections import Counter
 
 import pytest
 
-from support.java import NEWEST, VERSIONS, home, is_complete, java, javac_arguments, record, share, start
+from support.java import (
+    NEWEST,
+    VERSIONS,
+    home,
+    is_complete,
+    java,
+    javac_arguments,
+    record,
+    share,
+    start,
+)
 from support.tools import run
 
 pytestmark = [pytest.mark.live, pytest.mark.reference, pytest.mark.full]
 
-UNNAMED = ("[unknown Java method]", "Interpreter")
 SETTINGS = """<?xml version="1.0" encoding="UTF-8"?>
 <configuration version="2.0"><event name="jdk.ExecutionSample">
 <setting name="enabled">true</setting><setting name="period">2 ms</setting>
@@ -20,7 +29,9 @@ SETTINGS = """<?xml version="1.0" encoding="UTF-8"?>
 def leaves_by_jfr(path):
     options = ["--events", "jdk.ExecutionSample", "--stack-depth", "1"]
     text = run(home(NEWEST) / "bin" / "jfr", "print", *options, path)
-    return Counter(re.findall(r'sampledThread = "main".*?stackTrace = \[\s*([^(\s]+)\(', text, re.S))
+    return Counter(
+        re.findall(r'sampledThread = "main".*?stackTrace = \[\s*([^(\s]+)\(', text, re.S)
+    )
 
 
 def leaves_by_ebpfprof(recorded, stacks):
@@ -48,8 +59,7 @@ def test_the_hottest_methods_of_javac_are_jfrs(profiler, classes, tmp_path, vers
 
     stacks = [stack for stack in recorded.stacks if stack.labels["thread"] == "java"]
     ours, theirs = leaves_by_ebpfprof(recorded, stacks), leaves_by_jfr(tmp_path / "all.jfr")
-    print("FIG", version, ours.total(), theirs.total(), share(stacks, is_complete), share(recorded.stacks, is_complete), recorded.stats["reasons"], recorded.stats["ended_in"])
-    for name in dict.fromkeys(n for c in (ours, theirs) for n, _ in c.most_common(10)):
-        print(f"FIG {100*ours[name]/ours.total():.2f} {100*theirs[name]/theirs.total():.2f} {name}")
-    print("FIG common", len(dict(ours.most_common(10)).keys() & dict(theirs.most_common(10))))
     assert share(stacks, is_complete) >= 0.98, recorded.stats["ended_in"]
+    for one, other in ((ours, theirs), (theirs, ours)):
+        # Methods near the tenth place differ by less than the error of sampling.
+        assert dict(one.most_common(10)).keys() <= dict(other.most_common(30)).keys()

@@ -48,7 +48,9 @@ def assert_survives_garbage(raw, seeds, events=400, sysroots=()):
         with open(raw, "rb") as file:
             reader = RawReader(file, str(raw), files)
             memory = GarbageMemory(reader.memory, seed)
-            inputs = PipelineInputs(files, DebugSearch([], warnings.append), memory, reader.jit_files)
+            inputs = PipelineInputs(
+                files, DebugSearch([], warnings.append), memory, reader.jit_files
+            )
             mode = mode_for(reader.metadata().options)
             with closing(Pipeline(inputs, mode, options)) as pipeline:
                 pipeline.feed(islice(reader.events(), events))
