@@ -53,6 +53,12 @@ def test_python(open_page):
     page.example("report", r"JSONEncoder\.encode(.*\n)+.*JSONEncoder\.iterencode")
 
 
+def test_perl(open_page):
+    page = open_page("docs/how-to/perl.md")
+    page.example("Text::Wrap", "complete")
+    page.example("report", r"\(top level\)(.*\n)+.*Text::Wrap::wrap")
+
+
 def test_go(open_page):
     newest = golang.VERSIONS[-1]
     go = golang.go_command(newest)

@@ -14,6 +14,7 @@ from ebpfprof.runtimes.cpython import layouts
 
 from support.containers import container
 from support.debian import debian
+from support.garbage import assert_survives_garbage
 from support.jits import replayed
 from support.profiler import EBPFPROF, Profiler, process_state, wait_until
 from support.reuse import assert_reuse_is_exact
@@ -177,7 +178,10 @@ class TestEachVersion:
 
     def test_threads_have_their_own_names_and_a_label_for_the_gil(self, profiler, library, package):
         target = profiler.spawn_ready(python_of(package), SCRIPT, library, 0, "contends")
-        recorded = profiler.record("--mode", "wall", "--pid", target.pid, "-d", "0.5")
+        recorded = profiler.record(
+            "--mode", "wall", "--pid", target.pid, "-d", "0.5", "--raw", "raw"
+        )
+        assert_survives_garbage(profiler.folder / "raw", range(4))
         states = {}
         for stack in recorded.stacks:
             states.setdefault(stack.labels["thread"], set()).add(stack.labels.get("gil"))

@@ -10,6 +10,7 @@ import pytest
 from ebpfprof.binary.elf import Elf
 from ebpfprof.runtimes.perl import builds, contexts, subs
 
+from support.garbage import assert_survives_garbage
 from support.jits import replayed
 from support.profiler import Profiler, wait_until
 from support.reuse import assert_reuse_is_exact
@@ -143,7 +144,10 @@ class TestEachVersion:
         target = profiler.spawn_ready(*command(package), 0, "waits")
         tasks = Path(f"/proc/{target.pid}/task")
         wait_until(lambda: sum("pipe" in (t / "wchan").read_text() for t in tasks.iterdir()) == 2)
-        recorded = profiler.record("--mode", "offcpu", "--pid", target.pid, "-d", "0.2")
+        recorded = profiler.record(
+            "--mode", "offcpu", "--pid", target.pid, "-d", "0.2", "--raw", "raw"
+        )
+        assert_survives_garbage(profiler.folder / "raw", range(10))
         assert {chain_of(recorded, stack) for stack in recorded.stacks} == {
             (TOP, "main::waits", "main::block"),
             ("main::blocked", "main::block"),
@@ -160,6 +164,10 @@ class TestEachVersion:
 
 def test_reused_frames_are_those_of_a_full_walk(recording):
     assert_reuse_is_exact(recording("debian").path.parent / "raw")
+
+
+def test_garbage_raises_nothing(recording):
+    assert_survives_garbage(recording("debian").path.parent / "raw", range(4), events=1500)
 
 
 def test_allocations_and_traced_calls(profiler, tracer, command):
@@ -182,3 +190,26 @@ def test_pod2text_is_complete_and_named(profiler):
     recorded = profiler.record("--", "pod2text", manual, "/dev/null")
     assert recorded.stats["complete_share"] >= 0.98, recorded.stats["ended_in"]
     assert recorded.samples("Pod::Simple::parse_file") > 50
+
+
+@pytest.mark.full
+def test_the_hottest_subs_agree_with_a_timer_in_perl(profiler):
+    """Perl has no sampling profiler of its own, so a signal handler calls `caller`."""
+    script = """
+        use Config; use Pod::Text; use Time::HiRes qw(setitimer ITIMER_PROF);
+        my %own; $SIG{PROF} = sub { $own{(caller 2)[3]}++ };
+        setitimer(ITIMER_PROF, 0.004, 0.004);
+        while ((times)[0] < 10) {
+            Pod::Text->new->parse_from_file($_, "/dev/null") for glob "$Config{privlib}/Math/*.pm";
+        }
+        setitimer(ITIMER_PROF, 0);
+        print "$_ $own{$_}\\n" for keys %own;
+    """
+    recorded = profiler.record("--", "perl", "-e", script)
+    lines = [line.rpartition(" ") for line in recorded.stdout.decode().splitlines()]
+    theirs, ours = Counter({name: int(count) for name, _, count in lines}), Counter()
+    for stack in recorded.stacks:
+        ours[next((name for name in reversed(stack.user) if "::" in name), "")] += stack.samples
+    print(ours.most_common(10), theirs.most_common(10))
+    for name, count in theirs.most_common(10):
+        assert ours[name] / ours.total() == pytest.approx(count / theirs.total(), abs=0.04), name
