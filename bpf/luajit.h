@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Lists LuaJIT's frames, on x86_64. ebpfprof/runtimes/luajit/blocked_threads.py does the same for
- * blocked threads.
+ * Lists LuaJIT's frames. ebpfprof/runtimes/luajit/blocked_threads.py does the same for blocked
+ * threads.
  *
  * No variable leads to the running lua_State. But each entry into the VM has a "C frame" on the
  * machine stack that points to its state, and the state points back to its innermost C frame.
@@ -15,16 +15,17 @@
  */
 #pragma once
 
+#include "luajit_cpu.h"
+
 #define LUA_VM_BLOCK_BYTES 16
 #define LUA_VM_BLOCKS 1536
 
 struct lua_layout {
 	u64 vm_start; /* the link address of the interpreter */
 	u32 vm_bytes;
-	u32 protected_return; /* where a C function without a Lua frame returns to, from vm_start */
 	u32 vm_state, trace_base, traces; /* offsets from global_State */
-	/* A bit for each block of the interpreter. If a call returns to it, the base is in rbp. */
-	u8 keeps_base_in_rbp[LUA_VM_BLOCKS / 8];
+	/* A bit for each block of the interpreter. A call that returns there has not saved the base. */
+	u8 has_unsaved_base[LUA_VM_BLOCKS / 8];
 };
 
 /* The phases from LUA_TRY_ on each try one place where the innermost frame's base may be. */
@@ -32,21 +33,15 @@ enum lua_phase {
 	LUA_START,
 	LUA_SCAN,
 	LUA_CHECK_C_FRAME,
+	LUA_FIND_HELPER,
 	LUA_LEAVE_C_FRAME,
 	LUA_WALK,
 	LUA_TRY_RUNNING,
 	LUA_TRY_CALLER,
 	LUA_TRY_CALLEE,
 	LUA_TRY_RETURNING,
-	LUA_TRY_RBP,
+	LUA_TRY_SPARE,
 	LUA_TRY_SAVED,
-};
-
-struct lua_c_frame {
-	u64 unused;
-	int results; /* or minus the stack's size, if it runs a protected C function */
-	u32 error_handler;
-	u64 state, pc, previous;
 };
 
 struct lua_walk {
@@ -55,26 +50,21 @@ struct lua_walk {
 	u64 base, pc, must_contain_pc, is_repeated;
 	u64 c_frame_address;
 	struct lua_c_frame c_frame;
-	/* The slots below the base. Only a continuation has the first two. */
-	struct lua_slots {
-		u64 continuation, continuation_pc, function, link;
-	} slots;
+	union {
+		struct lua_helper helper;
+		/* The slots below the base. Only a continuation has the first two. */
+		struct lua_slots {
+			u64 continuation, continuation_pc, function, link;
+		} slots;
+	};
 };
 
 _Static_assert(sizeof(struct lua_walk) <= sizeof(((struct walk *)0)->own), "");
 
-#define LUA_MACHINE 62 /* x86_64 */
-#define LUA_RDX 1
-#define LUA_RBX 3
-#define LUA_RBP 6
-#define LUA_RSP 7
-#define LUA_RIP 16
-
-#define LUA_C_FRAME_BYTES 80
 #define LUA_SCAN_BYTES 256
-#define LUA_PUSHED_WORDS 16
-#define LUA_MAX_STACK_BYTES (1 << 20)
+#define LUA_MAX_STACK_BYTES (1 << 21)
 #define LUA_INTERPRETING -1
+#define LUA_IN_C_FUNCTION -2
 
 #define LUA_POINTER_BITS 47
 #define LUA_TAG_FUNCTION 0x1fff7
@@ -130,7 +120,7 @@ INLINE int lua_is_in_stack(const struct lua_walk *lua, u64 address)
 /* Looks for words that could be a C frame, which is aligned to 16 bytes. */
 INLINE enum step lua_scan(struct slot *slot, struct walk *walk, struct lua_walk *lua)
 {
-	if (lua->scan >= slot->sample.copy_end || read_user(walk->head, LUA_SCAN_BYTES + 8, lua->scan))
+	if (lua->scan >= slot->sample.copy_end || read_user(walk->head, LUA_SCAN_BYTES + sizeof(struct lua_c_frame), lua->scan))
 		return STEP_DONE;
 #pragma unroll
 	for (u32 n = 0; n < LUA_SCAN_BYTES; n += 16) {
@@ -147,17 +137,24 @@ INLINE enum step lua_scan(struct slot *slot, struct walk *walk, struct lua_walk 
 	return STEP_AGAIN;
 }
 
-/* The interpreter has called a helper without storing the base. The helper may have pushed it. */
-INLINE u64 lua_base_of_helper(struct walk *walk, const struct lua_walk *lua, u64 rbp)
+/* The interpreter calls some helpers without saving the base. */
+INLINE enum step lua_check_helper(struct walk *walk, struct lua_walk *lua)
 {
-	if (lua_is_in_stack(lua, rbp))
-		return rbp;
-	read_head(walk, lua->c_frame_address - 8 - 8 * LUA_PUSHED_WORDS, 8 * LUA_PUSHED_WORDS);
-#pragma unroll
-	for (int n = LUA_PUSHED_WORDS - 1; n >= 0; n--)
-		if (lua_is_in_stack(lua, walk->head[n]))
-			return walk->head[n];
-	return 0;
+	const struct lua_layout *layout = lua_layout(walk);
+
+	if (!lua_find_helper(walk, &lua->helper, lua->c_frame_address, lua->stack, lua->stack_end - lua->stack))
+		return STEP_AGAIN;
+
+	u64 block = (FRESH(lua->helper.return_address) - walk->bias - layout->vm_start) / LUA_VM_BLOCK_BYTES;
+
+	lua->phase = LUA_WALK;
+	PIN(block);
+	if (block < LUA_VM_BLOCKS && layout->has_unsaved_base[block / 8] >> block % 8 & 1) {
+		lua->phase = LUA_TRY_RUNNING;
+		lua->is_in_helper = 1;
+		lua->running_base = lua->helper.base;
+	}
+	return STEP_AGAIN;
 }
 
 INLINE enum step lua_list_trace(struct walk *walk, u64 trace)
@@ -185,24 +182,17 @@ INLINE enum step lua_find_base(struct slot *slot, struct walk *walk, struct lua_
 		lua->base = trace_base;
 		lua->pc = 0;
 		walk->details[1] = global + layout->traces;
-		if (vm_state <= 0) /* the trace has called the garbage collector */
+		if (vm_state <= 0) /* on arm64, or the trace has called the garbage collector */
 			return STEP_AGAIN;
 		return lua_list_trace(walk, read_user_word(read_user_word(walk->details[1]) + 8 * vm_state));
 	}
-	if (registers[LUA_RIP] - vm < layout->vm_bytes && lua->c_frame_address - registers[LUA_RSP] < LUA_C_FRAME_BYTES) {
+	if (registers[LUA_NATIVE_PC] - vm < layout->vm_bytes && lua->c_frame_address - registers[LUA_NATIVE_SP] < LUA_C_FRAME_BYTES) {
 		lua->phase = LUA_TRY_RUNNING;
-		lua->running_base = registers[LUA_RDX];
-		lua->is_saved_base_current = vm_state != LUA_INTERPRETING || registers[LUA_RBP] == lua->state;
-		return STEP_AGAIN;
-	}
-
-	u64 block = (read_user_word(lua->c_frame_address - 8) - vm) / LUA_VM_BLOCK_BYTES;
-
-	PIN(block);
-	if (block < LUA_VM_BLOCKS && layout->keeps_base_in_rbp[block / 8] >> block % 8 & 1) {
-		lua->phase = LUA_TRY_RUNNING;
-		lua->is_in_helper = 1;
-		lua->running_base = lua_base_of_helper(walk, lua, registers[LUA_RBP]);
+		lua->running_base = registers[LUA_BASE];
+		lua->is_saved_base_current = vm_state != LUA_INTERPRETING || registers[LUA_SPARE] == lua->state;
+	} else if (vm_state != LUA_IN_C_FUNCTION && lua->c_frame.results >= 0) {
+		lua->phase = LUA_FIND_HELPER;
+		lua_start_helper_search(registers, &lua->helper);
 	}
 	return STEP_AGAIN;
 }
@@ -271,20 +261,20 @@ INLINE void lua_follow_link(struct lua_walk *lua)
 }
 
 /*
- * The interpreter has the base in rdx and the PC in rbx. During a call or a return, the two belong
- * to different frames, and the result overwrites the function. Some instructions need rdx.
+ * The interpreter has the base and the PC in registers. During a call or a return, the two belong
+ * to different frames, and the result overwrites the function.
  */
 INLINE void lua_choose_base(const u64 *registers, struct lua_walk *lua)
 {
 	u64 phase = lua->phase;
 
 	lua->base = lua->running_base;
-	lua->pc = registers[LUA_RBX];
+	lua->pc = registers[LUA_PC];
 	lua->must_contain_pc = phase <= LUA_TRY_CALLER;
 	if (phase == LUA_TRY_CALLER)
 		lua->base = lua_callers_base(lua->base, lua->pc);
-	else if (phase == LUA_TRY_RBP)
-		lua->base = registers[LUA_RBP];
+	else if (phase == LUA_TRY_SPARE)
+		lua->base = registers[LUA_SPARE];
 	else if (phase == LUA_TRY_SAVED)
 		lua->base = lua->is_saved_base_current ? lua->saved_base : 0;
 }
@@ -322,22 +312,13 @@ INLINE int lua_read_frame(struct walk *walk, struct lua_walk *lua)
 	return 1;
 }
 
-/* The parser and the compiler, among others, run in such a C frame. */
-INLINE int lua_is_c_frame_empty(const struct walk *walk, const struct lua_walk *lua)
-{
-	const struct lua_layout *layout = lua_layout(walk);
-
-	return lua->c_frame.results < 0 &&
-	       read_user_word(lua->c_frame_address - 8) == walk->bias + layout->vm_start + layout->protected_return;
-}
-
 INLINE enum step lua_next_frame(struct slot *slot, struct walk *walk, struct lua_walk *lua)
 {
 	u64 phase = lua->phase;
 
 	if (phase != LUA_WALK) {
 		lua_choose_base(slot->sample.registers, lua);
-	} else if (lua->base - lua->stack <= 16 || lua_is_c_frame_empty(walk, lua)) {
+	} else if (lua->base - lua->stack <= 16 || lua->c_frame.results < 0) {
 		lua->phase = LUA_LEAVE_C_FRAME;
 		lua->pc = 0;
 		return STEP_AGAIN;
@@ -372,13 +353,15 @@ INLINE enum step luajit_step(struct slot *slot, struct walk *walk)
 	if (lua->phase == LUA_START) {
 		if (slot->sample.arch != LUA_MACHINE)
 			return STEP_DONE;
-		lua->scan = (slot->sample.registers[LUA_RSP] + 15) & ~15ULL;
+		lua->scan = (slot->sample.registers[LUA_NATIVE_SP] + 15) & ~15ULL;
 		lua->phase = LUA_SCAN;
 	}
 	if (FRESH(lua->phase) == LUA_SCAN)
 		return lua_scan(slot, walk, lua);
 	if (lua->phase == LUA_CHECK_C_FRAME)
 		return lua_check_c_frame(slot, walk, lua);
+	if (lua->phase == LUA_FIND_HELPER)
+		return lua_check_helper(walk, lua);
 	if (lua->phase == LUA_LEAVE_C_FRAME)
 		return lua_leave_c_frame(walk, lua);
 	return lua_next_frame(slot, walk, lua);

@@ -15,13 +15,12 @@ from ebpfprof.runtimes.listing.reader import Code, Memory
 from ebpfprof.runtimes.luajit.blocked_threads import FUNCTION_KIND
 from ebpfprof.runtimes.luajit.prototypes import Prototype, find_prototype
 from ebpfprof.runtimes.luajit.reader import LuaReader
-from ebpfprof.runtimes.luajit.traces import InlinedCall, Trace, find_trace
+from ebpfprof.runtimes.luajit.traces import InlinedCall, Trace
 from ebpfprof.unwind.sites import Site
 
 _KEY_MASK: Final = (1 << 56) - 1  # keeps a product within a machine word
 _MAX_TRACE_SITES: Final = 1 << 14
 _MAX_KNOWN: Final = 4096
-_SEARCH_INTERVAL_NS: Final = 10_000_000
 
 
 class LuaNames:
@@ -30,9 +29,7 @@ class LuaNames:
         self._reader = reader
         self._names = lister.file.names
         self._in_traces: IntMap[list[Site]] = IntMap()
-        self._traces: dict[int, Trace] = {}  # by the start of the machine code, oldest first
         self._prototypes: dict[int, Prototype] = {}  # by address
-        self._search_due = 0
 
     def site(self, sample: Sample, listed: bytes, offset: i64) -> Site:
         """The site of the frame at this offset of the list. It may be `HIDDEN`."""
@@ -47,33 +44,12 @@ class LuaNames:
         lines = _lines(code, position, called_as)
         return self._names.add_site(key, lines, self._lister.context)
 
-    def trace(self, sample: Sample, listed: bytes, offset: i64) -> Trace | None:
-        code = self._lister.code(sample, listed, offset)
-        if not isinstance(code, Trace):
-            return None
-        if self._traces.get(code.start) is not code:
-            self._remember(code)
-        return code
-
-    def trace_at(self, sample: Sample, pc: int, table_pointer: int) -> Trace | None:
-        """For a trace that has called the garbage collector, whose number BPF cannot know."""
-        for trace in reversed(self._traces.values()):
-            if trace.start <= pc < trace.end:
-                return trace
-        if sample.time < self._search_due:
-            return None
-        self._search_due = int(sample.time) + _SEARCH_INTERVAL_NS
-        found = find_trace(self._lister.memory(), table_pointer, pc)
-        if found is not None:
-            self._remember(found)
-        return found
-
     def sites_in_trace(
         self, sample: Sample, listed: bytes, offset: i64, trace: Trace, pc: int
     ) -> list[Site]:
         """The sites of the inlined calls, and then of their caller, which is at this offset."""
-        number = trace.snapshot_number(pc)
-        key = _key(listed, offset) + i64(trace.start + trace.address & _KEY_MASK) + i64(number)
+        number = trace.snapshot_number(pc, self._reader.build.code_unit)
+        key = _key(listed, offset) + i64(trace.key) + i64(number)
         sites = self._in_traces.get(key)
         if sites is None:
             if self._in_traces.count >= _MAX_TRACE_SITES:
@@ -132,16 +108,6 @@ class LuaNames:
             self._prototypes.clear()
         self._prototypes[prototype.address] = prototype
         return prototype
-
-    def _remember(self, trace: Trace) -> None:
-        """A flush frees all traces, and new ones then take their place."""
-        is_flushed = any(
-            trace.start < each.end and each.start < trace.end for each in self._traces.values()
-        )
-        if is_flushed or len(self._traces) >= _MAX_KNOWN:
-            self._traces.clear()
-            self._in_traces = IntMap()
-        self._traces[trace.start] = trace
 
     def _site_of(self, code: Code | None, position: int, called_as: str) -> Site:
         lines = [Line(UNNAMED, 0)] if code is None else _lines(code, position, called_as)

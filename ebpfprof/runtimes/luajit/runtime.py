@@ -24,10 +24,12 @@ from ebpfprof.runtimes.listing.lists import (
 from ebpfprof.runtimes.listing.merge import FrameRun, merge_runs
 from ebpfprof.runtimes.listing.names import HIDDEN, UNNAMED
 from ebpfprof.runtimes.luajit.blocked_threads import IS_TRACE
-from ebpfprof.runtimes.luajit.builds import C_FRAME_BYTES, Build, UnsupportedBuildError
+from ebpfprof.runtimes.luajit.builds import Build
+from ebpfprof.runtimes.luajit.interpreter import UnsupportedBuildError
 from ebpfprof.runtimes.luajit.names import LuaNames
 from ebpfprof.runtimes.luajit.reader import BUILTINS, TRACE_CODE, LuaReader
 from ebpfprof.runtimes.luajit.rules import InterpreterRules
+from ebpfprof.runtimes.luajit.trace_index import TraceIndex
 from ebpfprof.runtimes.luajit.traces import Trace
 from ebpfprof.runtimes.unsupported import (
     WHOLE_FILE,
@@ -87,11 +89,13 @@ class LuaRuntime(Runtime):
         self._rules = rules
         self._image = image
         self._names = LuaNames(lister, reader)
+        self._traces = TraceIndex(lister.memory())
         build, bias = reader.build, lister.bias
         self._start: i64 = build.start + bias
         self._end: i64 = build.end + bias
-        self._exit_start: i64 = build.exit_start + bias
-        self._exit_end: i64 = build.exit_end + bias
+        self._exit_start: i64 = self._start + build.interpreter.exit_handler[0]
+        self._exit_end: i64 = self._start + build.interpreter.exit_handler[1]
+        self._c_frame_bytes: i64 = build.c_frame.layout.size
         lines = [Line(TRACE_CODE, 0)]
         self._trace_site = lister.context.make_site(reader.path, lines, Rule(reader.name))
         self._rule: Rule | None = None  # of the current frame, if its site's does not apply
@@ -133,7 +137,7 @@ class LuaRuntime(Runtime):
         if self._rule is None:
             if self._exit_start < pc < self._exit_end:
                 self._rule = self._rules.below_c_frame(int(_next_c_frame(listed, sp) - sp), True)
-            elif added > 0 and (is_in_trace or added < C_FRAME_BYTES):
+            elif added > 0 and (is_in_trace or added < self._c_frame_bytes):
                 self._rule = self._rules.below_c_frame(int(added), False)
             elif not cursor.is_interrupted:
                 cursor.repeatable_until = _ALWAYS
@@ -200,18 +204,21 @@ class LuaRuntime(Runtime):
         trace: Trace | None = None
         code = field(listed, offset + CODE) if len(listed) >= offset + FRAME_BYTES else i64(0)
         if code >= BUILTINS and code & IS_TRACE:
-            trace = self._names.trace(sample, listed, offset)
+            found = self._lister.code(sample, listed, offset)
+            if isinstance(found, Trace):
+                trace = found
+                self._traces.add(found)
             self._has_unnamed |= trace is None
             offset += FRAME_BYTES
         elif pc:
-            trace = self._names.trace_at(sample, int(pc), int(field(listed, DETAILS + 8)))
+            trace = self._traces.find(int(pc), int(sample.time), int(field(listed, DETAILS + 8)))
         if trace is None or len(listed) < offset + FRAME_BYTES or not field(listed, offset + CODE):
             return offset
         stack = self._stack
         if not pc and stack is not None:  # the trace has called a routine of the interpreter
             slot = field(listed, DETAILS) - _TRACE_ENTRY_BYTES - i64(trace.stack_bytes) - 8
             pc = stack.word(slot) - 1 if stack.has_word(slot) else i64(0)
-        if not trace.start <= pc < trace.end:  # it is being entered or left
+        if not trace.start <= int(pc) < trace.end:  # it is being entered or left
             return offset
         for site in self._names.sites_in_trace(sample, listed, offset, trace, int(pc)):
             self._add(run, site)

@@ -39,6 +39,7 @@ class Trace(Code):
         self.address, self._head = address, head
         size, self.start, self.stack_bytes = _HEAD.unpack(head)[7:]
         self.end: int = self.start + size
+        self.key = hash(head[_FIXED_FIELDS]) % (1 << 56)
         self._snapshots = list(_SNAPSHOT.iter_unpack(tables[0]))
         self._offsets = [offset for _, offset, _ in self._snapshots]
         self._entries, self._constants = tables[1:]
@@ -46,8 +47,9 @@ class Trace(Code):
     def exists_in(self, live: Memory) -> bool:
         return live.read(self.address, _HEAD.size)[_FIXED_FIELDS] == self._head[_FIXED_FIELDS]
 
-    def snapshot_number(self, pc: int) -> int:
-        return max(bisect_right(self._offsets, pc - self.start) - 1, 0)
+    def snapshot_number(self, pc: int, unit: int) -> int:
+        """The offsets count units of so many bytes."""
+        return max(bisect_right(self._offsets, (pc - self.start) // unit) - 1, 0)
 
     def certain_calls(self, number: int) -> Snapshot:
         """The calls of a snapshot that have not returned by the next one.
@@ -103,15 +105,21 @@ def read_trace(memory: Memory, address: int) -> Trace | None:
     if not (first and second and third):
         return None
     trace = Trace(address, head, (first, second, third))
-    return trace if not memory.has_missed or trace.exists_in(memory.live()) else None
+    is_copied = not (memory.has_missed or memory.is_live())
+    return trace if is_copied or trace.exists_in(memory.live()) else None
 
 
-def find_trace(live: Memory, table_pointer: int, pc: int) -> Trace | None:
-    """Searches the compiler's table, whose size is 12 bytes after the pointer to it."""
+def trace_addresses(live: Memory, table_pointer: int) -> list[int]:
+    """The compiler's table, whose size is 12 bytes after the pointer to it."""
     count = min(live.number(table_pointer + 12, 4), 1 << 16)
-    for (address,) in iter_unpack("<Q", live.read(live.word(table_pointer), 8 * count)):
-        if head := live.read(address, _HEAD.size):
-            size, start = _HEAD.unpack(head)[7:9]
-            if start <= pc < start + size:
-                return read_trace(live, address)
-    return None
+    table = live.read(live.word(table_pointer), 8 * count)
+    return [address for (address,) in iter_unpack("<Q", table) if address]
+
+
+def code_range(live: Memory, address: int) -> tuple[int, int] | None:
+    """The start and end of a trace's machine code. None if the memory cannot be read."""
+    head = live.read(address, _HEAD.size)
+    if not head:
+        return None
+    kind, *_, size, start, _ = _HEAD.unpack(head)
+    return (start, start + size) if kind == _TYPE_TRACE else (0, 0)
