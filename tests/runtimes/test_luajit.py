@@ -9,15 +9,16 @@ from pathlib import Path
 import pytest
 
 from support.containers import container, make_root
+from support.damaged_memory import assert_damage_raises_nothing
 from support.debian import debian
 from support.jits import replayed
-from support.profiler import Profiler, wait_until
+from support.luajit import MAIN, SCRIPT, SPIN, assert_lua_chain, case, frame, line_with, own_frames
+from support.profiler import EBPFPROF, Profiler, wait_until
 from support.runtimes import conda, matrix
-from support.tools import PROGRAMS, tool
+from support.tools import PROGRAMS, run, tool
 
 pytestmark = pytest.mark.live
 
-SCRIPT = PROGRAMS / "lua" / "chains.lua"
 CASES = ["callbacks", "inlined", "coroutines", "metamethods", "sorting", "recursion", "garbage"]
 CASES += ["flushes", "depth", "checked"]
 BUILDS = [
@@ -55,47 +56,6 @@ def record_until_ready(profiler, target, *options):
     assert go(target).stdout.readline() == b"ready\n"
     process.terminate()
     return profiler.finish(process)
-
-
-def line_with(text):
-    [number] = [n for n, line in enumerate(SCRIPT.read_text().splitlines(), 1) if text in line]
-    return number
-
-
-def frame(called_as, definition=None):
-    return f"{called_as} ({SCRIPT.name}:{line_with(definition or f'function {called_as}(')})"
-
-
-def case(name):
-    return frame("case", f"function cases.{name}(")
-
-
-MAIN, SPIN = f"main chunk ({SCRIPT.name})", (frame("spin"), "native_spin")
-
-
-def own_frames(recorded, stack):
-    """Root first. Compiled code calls C directly, and the interpreter through `cdata:__call`."""
-    pairs = zip(stack.user, reversed(stack.locations), strict=False)
-    return [
-        name
-        for name, location in pairs
-        if name != "cdata:__call"
-        and (recorded.file_of(location) == "[lua]" or name.startswith("native_"))
-    ]
-
-
-def chains(recorded, through, leaf):
-    counts = Counter()
-    for stack in recorded.through(through):
-        frames = own_frames(recorded, stack)
-        if frames[-1] == leaf:
-            counts[stack.labels["unwind"], *frames] += stack.samples
-    return counts
-
-
-def assert_lua_chain(recorded, *chain, at_least=30):
-    found = chains(recorded, chain[0], chain[-1])
-    assert found["complete", MAIN, *chain] >= max(at_least, 0.99 * found.total()), found
 
 
 @pytest.mark.parametrize(
@@ -161,10 +121,16 @@ class TestEachBuild:
 def test_a_thread_that_was_already_blocked(profiler, library, version):
     target = profiler.spawn_ready(*luajit_of(version), SCRIPT, library, 0, "block_in_coroutine")
     wait_until(lambda: "pipe" in Path(f"/proc/{target.pid}/wchan").read_text())
-    recorded = profiler.record("--mode", "offcpu", "--pid", target.pid, "-d", "0.2")
+    recorded = profiler.record("--mode", "offcpu", "--pid", target.pid, "-d", "0.2", "--raw", "raw")
+    assert_damage_raises_nothing(profiler.folder / "raw", range(2))
     body = "[function of coroutine.wrap]", frame("function", "coroutine.wrap"), "pcall"
     block = frame("function", "function cases.block("), "native_block"
     assert_lua_chain(recorded, case("block_in_coroutine"), *body, *block, at_least=1)
+
+
+@pytest.mark.parametrize("seeds", matrix(range(3), range(3, 60), default=[range(3)]))
+def test_damaged_memory(recording, seeds):
+    assert_damage_raises_nothing(recording("debian").path.parent / "raw", seeds)
 
 
 def test_allocations_and_traced_calls(profiler, tracer, library):
@@ -215,6 +181,11 @@ def test_a_build_that_is_not_known_gives_native_frames_and_one_warning(profiler,
     recorded = profiler.record("--", other, SCRIPT, library, 0.2, "inlined")
     assert recorded.stderr.count("shows native frames only: its LuaJIT") == 1
     assert {s.labels["unwind"] for s in recorded.through("native_spin")} == {"runtime-unsupported"}
+
+
+def test_doctor_describes_it(profiler, library):
+    target = profiler.spawn_ready(*luajit_of("debian"), SCRIPT, library, 0, "block")
+    assert "LuaJIT 2.1" in run(EBPFPROF, "doctor", "--pid", target.pid)
 
 
 def start_linter(profiler, version, rounds):

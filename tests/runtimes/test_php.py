@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 
 from support.containers import container, make_root
+from support.damaged_memory import assert_damage_raises_nothing
 from support.debian import debian
 from support.jits import assert_chain, replayed
-from support.profiler import Profiler, wait_until
+from support.php import MAIN, SCRIPT, SPIN, assert_php_chain, line_with, own, php_frames
+from support.profiler import EBPFPROF, Profiler, wait_until
 from support.reuse import assert_reuse_is_exact
 from support.runtimes import conda, matrix
-from support.tools import PROGRAMS, tool
+from support.tools import PROGRAMS, run, tool
 
 pytestmark = pytest.mark.live
 
-SCRIPT = PROGRAMS / "php" / "chains.php"
-MAIN, SPIN = str(SCRIPT), "Shop\\spin"
 CASES = ["calls", "closures", "magic", "generators", "shared_generators", "garbage", "deep"]
 CASES += ["patterns", "fibers"]
 BUILDS = [
@@ -64,32 +64,6 @@ def recording(tmp_path_factory):
 def packages():
     """Unpacked, since installing php-fpm would start a service."""
     return debian("bookworm", "amd64", "php8.2-fpm", "php-parser", "php-excimer")
-
-
-def php_frames(recorded, stack):
-    """Root first, with internal functions."""
-    locations = reversed(stack.locations)
-    pairs = zip(stack.user, locations, strict=False)
-    return [name for name, location in pairs if recorded.file_of(location) == "[php]"]
-
-
-def assert_php_chain(recorded, *chain, at_least=30):
-    """Of the samples that are in the chain's last function, and in its case."""
-    found, case = Counter(), next(name for name in chain if name.startswith("Shop"))
-    for stack in recorded.through(case):
-        frames = php_frames(recorded, stack)
-        if frames[-1] == chain[-1]:
-            found[stack.labels["unwind"], *frames] += stack.samples
-    assert found["complete", *chain] >= max(at_least, 0.99 * found.total()), found
-
-
-def own(*names):
-    return [f"Shop\\{name}" for name in names]
-
-
-def line_with(text):
-    [number] = [n for n, line in enumerate(SCRIPT.read_text().splitlines(), 1) if text in line]
-    return number
 
 
 def write_brief_scripts(folder, count, ms):
@@ -189,9 +163,15 @@ def test_reused_frames_are_those_of_a_full_walk(recording):
 def test_a_thread_that_was_already_blocked(profiler, build):
     target = profiler.spawn_ready(*php_of(build), SCRIPT, 0, "block_in_generator")
     wait_until(lambda: "pipe" in Path(f"/proc/{target.pid}/wchan").read_text())
-    recorded = profiler.record("--mode", "offcpu", "--pid", target.pid, "-d", "0.2")
+    recorded = profiler.record("--mode", "offcpu", "--pid", target.pid, "-d", "0.2", "--raw", "raw")
+    assert_damage_raises_nothing(profiler.folder / "raw", range(2))
     callers = own("block_in_generator", "follow", "follow", "wait", "block")
     assert_php_chain(recorded, MAIN, *callers, "fread", at_least=1)
+
+
+@pytest.mark.parametrize("seeds", matrix(range(3), range(3, 60), default=[range(3)]))
+def test_damaged_memory(recording, seeds):
+    assert_damage_raises_nothing(recording("debian-tracing").path.parent / "raw", seeds)
 
 
 def test_allocations_and_traced_calls(profiler, tracer):
@@ -275,6 +255,11 @@ def test_a_build_that_is_not_known_gives_native_frames_and_one_warning(profiler,
     assert recorded.stderr.count("shows native frames only: it is PHP 5.") == 1
     assert {s.labels["unwind"] for s in recorded.through("execute_ex")} == {"runtime-unsupported"}
     assert not recorded.through(SPIN)
+
+
+def test_doctor_describes_it(profiler):
+    target = profiler.spawn_ready(*php_of("debian"), SCRIPT, 0, "block")
+    assert "PHP 8.2" in run(EBPFPROF, "doctor", "--pid", target.pid)
 
 
 def start_parser(profiler, packages, build, rounds, *output):
