@@ -71,6 +71,8 @@ end
 
 def forked = Process.wait(fork { repeat { spin } })
 
+def worker = Process.wait(fork { block && calls })
+
 def descend(depth) = depth.zero? ? spin : descend(depth - 1)
 def deep = repeat { descend(150) }
 def too_deep = repeat { descend(2000) }

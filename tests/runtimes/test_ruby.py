@@ -201,6 +201,18 @@ def test_allocations_and_traced_calls(profiler, tracer, library):
         assert all(ruby_frames(recorded, stack)[-5:-1] == chain for stack in stacks)
 
 
+def test_a_worker_that_was_forked_before_the_recording(profiler, library):
+    parent = profiler.spawn_ready(*command_of("debian"), SCRIPT, library, 0.1, "worker")
+    worker = Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().strip()
+    process = profiler.start_recording("--pid", worker)
+    parent.communicate(b"!")
+    recorded = profiler.finish(process)
+    assert_calls(recorded)
+    assert {ruby_frames(recorded, stack)[0] for stack in recorded.through("native_spin")} == {
+        "<main>"
+    }
+
+
 def test_in_a_container(profiler, library):
     inside = [shutil.copy(each, profiler.folder) for each in (SCRIPT, library)]
     command = in_container(profiler.folder, *command_of("debian"), *inside, 0.1, "calls")

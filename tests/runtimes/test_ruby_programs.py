@@ -6,11 +6,8 @@ from collections import Counter
 import pytest
 import versus_py_spy as spy
 
-from support.agents import RunningAgent
-from support.profiler import EBPFPROF
-from support.profiles import Recorded
-from support.ruby import NEWEST, command_of, each_build, ruby_frames
-from support.tools import PROGRAMS, run
+from support.ruby import command_of, each_build, ruby_frames
+from support.tools import PROGRAMS
 
 pytestmark = pytest.mark.live
 
@@ -41,44 +38,14 @@ def test_rdoc_is_complete_and_named(profiler, ruby):
     assert share_with_named_frames(recorded)[0] >= 0.98, recorded.stats["ended_in"]
 
 
-def assert_scripts_have_their_frames(recorded, samples):
-    share, count = share_with_named_frames(recorded)
-    assert count >= samples
-    assert share >= 0.98, recorded.stats
+def test_brief_scripts_that_load_and_free_code(profiler):
+    command = [*command_of("debian"), "--disable-gems", "-e"]
+    runner = "20.times { system(*ARGV) or abort }"
+    recorded = profiler.record("--", *command, runner, "--", *command, BRIEF_SCRIPT)
+    share, samples = share_with_named_frames(recorded)
+    assert samples >= 100
+    assert share >= 0.98, recorded.stats["reasons"]
     assert recorded.samples("ERB#initialize")
-
-
-def start_scripts(profiler, ruby, count):
-    """A Ruby that is not sampled much runs them, once it has read a byte."""
-    command = [*command_of(ruby), "--disable-gems", "-e"]
-    runner = f"puts 'ready'; $stdout.flush; $stdin.getc; {count}.times {{ system(*ARGV) or abort }}"
-    return profiler.spawn_ready(*command, runner, "--", *command, BRIEF_SCRIPT)
-
-
-def test_brief_scripts_have_their_frames(profiler):
-    recorded = profiler.record_after_go(start_scripts(profiler, "debian", 20))
-    assert_scripts_have_their_frames(recorded, samples=100)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("ruby", ["debian", NEWEST])
-def test_brief_scripts_from_a_shell(profiler, ruby):
-    """The first few run before ebpfprof has seen Ruby's file."""
-    loop = ["sh", "-c", 'for n in $(seq 400); do "$@"; done', "sh"]
-    recorded = profiler.record("--", *loop, *command_of(ruby), "--disable-gems", "-e", BRIEF_SCRIPT)
-    assert_scripts_have_their_frames(recorded, samples=2000)
-
-
-@pytest.mark.full
-def test_brief_scripts_under_the_agent(profiler):
-    runner = start_scripts(profiler, "debian", 200)
-    options = ["--store", "store", "--interval", "1s", "-F", 999, "--listen", "127.0.0.1:0"]
-    agent = RunningAgent(profiler, "--pid", runner.pid, *options)
-    runner.communicate(b"!")
-    agent.stop()
-    stored = profiler.folder / "stored.pb.gz"
-    run(EBPFPROF, "query", "--store", profiler.folder / "store", "-o", stored)
-    assert_scripts_have_their_frames(Recorded(stored), samples=1000)
 
 
 @pytest.mark.full

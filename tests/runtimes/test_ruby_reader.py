@@ -1,11 +1,15 @@
-"""The parts of the reader that need no recording: layouts of stripped builds, and garbage."""
+"""The parts of the reader that need no recording: layouts, and garbage."""
 
+import os
 import random
 import struct
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from ebpfprof.binary.elf import Elf
+from ebpfprof.binary.symbols import find_symbols
 from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.listing.lists import (
     FRAME_BYTES,
@@ -16,9 +20,10 @@ from ebpfprof.runtimes.listing.lists import (
 )
 from ebpfprof.runtimes.listing.reader import Memory
 from ebpfprof.runtimes.ruby.layout import Layout, read_build
-from ebpfprof.runtimes.ruby.objects import Objects
+from ebpfprof.runtimes.ruby.objects import Objects, fitted_to_process
 from ebpfprof.runtimes.ruby.remote import list_frames
 
+from support.ruby import command_of
 from support.runtimes import conda, matrix
 from support.tools import run
 
@@ -48,6 +53,44 @@ def test_stripping_hides_nothing_that_is_needed(version, tmp_path):
     searched = {name: getattr(stripped.layout, name) for name in ("tls_offset", "tls_words")}
     assert stripped.layout == whole.layout._replace(**searched)
     assert 0 <= whole.layout.tls_offset - searched["tls_offset"] < 8 * searched["tls_words"]
+
+
+def test_text_that_bpf_could_not_copy_comes_from_the_file():
+    """A forked process has no page of a file mapped until it touches it."""
+    with open(conda("ruby=4.0") / "lib/libruby.so", "rb") as file:
+        elf, bias, owner, string = Elf(file.fileno()), 1 << 40, START, START + 400
+        [(text, _)] = find_symbols(elf, ["ruby_engine"]).values()
+        copies = {
+            owner: struct.pack("<Q144xQ", 2, string),
+            string: struct.pack("<5Q", 0x2005, 0, 4, bias + text, 0),
+        }
+        memory = Memory(RuntimeContext(None, None, True), 1, bias, copies=copies)
+        assert Objects(memory, Layout()).class_path(owner) is None
+        assert Objects(memory, Layout(), elf).class_path(owner) == "ruby"
+
+
+class Process:
+    def __init__(self, file):
+        self._file = file
+
+    def read(self, pid, address, size):
+        with suppress(OSError):
+            return os.pread(self._file.fileno(), size, address)
+        return b""
+
+
+@pytest.mark.parametrize("version", matrix("3.2", "3.3", "3.4", "4.0", default=["4.0"]))
+def test_a_process_corrects_the_layout_of_classes(profiler, version):
+    library = (conda(f"ruby={version}") / "lib/libruby.so").resolve()
+    target = profiler.spawn_ready(*command_of(version), "-e", "puts 'ready'; $stdout.flush; gets")
+    mappings = Path(f"/proc/{target.pid}/maps").read_text().splitlines()
+    bias = next(int(line.partition("-")[0], 16) for line in mappings if str(library) in line)
+    build = build_of(library)
+    wrong = {"class_path": 24, "attached": 24, "singleton_flag": 1 << 15}
+    layout = build.layout._replace(**({"shapes": 8} if version == "3.2" else wrong))
+    with open(f"/proc/{target.pid}/mem", "rb") as file:
+        memory = Memory(RuntimeContext(Process(file), None, True), target.pid, bias)
+        assert fitted_to_process(memory, layout, build.object_class) == build.layout
 
 
 class Garbage:
@@ -96,3 +139,4 @@ def test_garbage_gives_no_exception_and_bounded_work(layout):
             assert garbage.reads < 5000
         for owner in garbage.by_flags[2]:
             assert len(Objects(memory, layout).class_path(owner) or "") <= 4 * 4096
+        assert fitted_to_process(memory, layout, START + 8 * generator.randrange(WORDS)) is None

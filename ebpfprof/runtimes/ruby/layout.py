@@ -1,8 +1,9 @@
 """Where a build of Ruby keeps what names its frames.
 
 Ruby describes none of its structures, but most offsets have been the same since 3.1. The others
-come from the build's code where that is simple, and otherwise from the newest known series.
-`objects` checks the type of all that it reads, so a wrong offset costs a name and gives no other.
+come from the build's code where that is simple, and otherwise from the nearest known series. Those
+of classes are then checked, and corrected, in the first process. `objects` checks the type of each
+object that it reads, so a wrong offset leaves a frame without a name.
 """
 
 import re
@@ -75,7 +76,7 @@ class Layout(NamedTuple):
 _WITH_VARIABLES = Layout(frame_bytes=64, singleton_flag=1 << 12, class_path=0, attached=0)
 _SERIES = {
     (3, 1): _WITH_VARIABLES._replace(line_table=120, embedded_text=16, attached_id=3089),
-    (3, 2): _WITH_VARIABLES._replace(attached_id=3105),
+    (3, 2): _WITH_VARIABLES._replace(attached_id=3105, shapes=376),
     (3, 3): Layout(singleton_flag=1 << 12, attached=128),
     (3, 4): Layout(attached=128),
 }
@@ -198,5 +199,5 @@ def _with_classes(layout: Layout, elf: Elf, code: References, symbols: dict[str,
     return layout._replace(
         class_path_id=ids[0] if ids else 0,
         vm=symbols.get("ruby_current_vm_ptr", (0, 0))[0],
-        shapes=offset_in("rb_shape_get_shape_by_id", _ADDS_FIELD),
+        shapes=offset_in("rb_shape_get_shape_by_id", _ADDS_FIELD) or layout.shapes,
     )

@@ -5,6 +5,7 @@
 import re
 from typing import Final
 
+from ebpfprof.binary.elf import Elf
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.listing.lists import ListedFrame
 from ebpfprof.runtimes.listing.reader import Code, Memory
@@ -30,6 +31,7 @@ _LAST_OPERATOR: Final = 1023
 _DEFINED_IN_RUBY: Final = 0  # the type of a method's definition
 
 _MAX_CLASS_BYTES: Final = 320
+_MAX_VM_BYTES: Final = 1024  # before its shapes
 _MAX_STRING_BYTES: Final = 4096
 _MAX_VARIABLES: Final = 128  # of a class; BPF copies a few more
 _MAX_INSTRUCTION_WORDS: Final = 1 << 20
@@ -87,8 +89,9 @@ class InstructionSequence(Code):
 
 
 class Objects:
-    def __init__(self, memory: Memory, layout: Layout) -> None:
+    def __init__(self, memory: Memory, layout: Layout, file: Elf | None = None) -> None:
         self._memory = memory
+        self._file = file
         self._layout = layout
 
     def code(self, frame: ListedFrame) -> Code | None:
@@ -224,8 +227,17 @@ class Objects:
             length = string.flags >> 14 & 31
         if string.type != _STRING or length > _MAX_STRING_BYTES:
             return None
-        data = self._memory.read(text, length)
+        data = self._memory.read(text, length) or self._constant(text, length)
         return data.decode(errors="backslashreplace") if len(data) == length else None
+
+    def _constant(self, address: int, size: int) -> bytes:
+        """Names such as `<main>` are in Ruby's file, whose pages BPF cannot read after a fork."""
+        constants = self._file.section(".rodata") if self._file else None
+        if self._file is None or constants is None:
+            return b""
+        offset = address - self._memory.bias - constants.address
+        is_inside = 0 <= offset <= constants.size - size
+        return self._file.read(constants.offset + offset, size) if is_inside else b""
 
 
 def fitted_to_process(memory: Memory, layout: Layout, object_class: int) -> Layout | None:
@@ -234,28 +246,31 @@ def fitted_to_process(memory: Memory, layout: Layout, object_class: int) -> Layo
     singleton = RubyObject(memory, named.word(1))
     if named.type != _CLASS or singleton.type != _CLASS:
         return None
-    if not layout.class_path:
-        return layout
-    offsets = range(16, _MAX_CLASS_BYTES, 8)
-    paths = (
-        at
-        for at in [layout.class_path, *offsets]
-        if Objects(memory, layout._replace(class_path=at)).class_path(named.address) == "Object"
-    )
-    objects = (
-        at
-        for at in [layout.attached, *offsets]
-        if memory.word(singleton.address + at) == named.address
-    )
-    flags = (
-        flag
-        for flag in [layout.singleton_flag, 1 << 12, 1 << 13, 1 << 14, 1 << 15]
-        if singleton.flags & ~named.flags & flag
-    )
-    path, attached, flag = next(paths, 0), next(objects, 0), next(flags, 0)
-    if not (path and attached and flag):
+
+    def first_with_name(candidates: list[Layout]) -> Layout | None:
+        for candidate in candidates:
+            if Objects(memory, candidate).class_path(named.address) == "Object":
+                return candidate
         return None
-    return layout._replace(class_path=path, attached=attached, singleton_flag=flag)
+
+    if layout.shapes:
+        offsets = [layout.shapes, *range(8, _MAX_VM_BYTES, 8)]
+        return first_with_name([layout._replace(shapes=at) for at in offsets])
+    if not layout.class_path:
+        return first_with_name([layout])
+    offsets = list(range(16, _MAX_CLASS_BYTES, 8))
+    fitted = first_with_name(
+        [layout._replace(class_path=at) for at in [layout.class_path, *offsets]]
+    )
+    content = [memory.word(singleton.address + at) for at in offsets]
+    attached = [at for at, word in zip(offsets, content, strict=True) if word == named.address]
+    flags = [1 << bit for bit in range(12, 16) if (singleton.flags & ~named.flags) >> bit & 1]
+    if fitted is None or not attached or not flags:
+        return None
+    return fitted._replace(
+        attached=min(attached, key=lambda at: abs(at - layout.attached)),  # others may follow
+        singleton_flag=layout.singleton_flag if layout.singleton_flag in flags else flags[0],
+    )
 
 
 def _function(name: str, path: str, first_line: int) -> Function:

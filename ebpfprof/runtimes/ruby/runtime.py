@@ -52,7 +52,7 @@ def detect(image: Image, warn: Warn) -> Attach | None:
         )
     if build is None:
         return None
-    file = RuntimeFile(image, elf, RubyReader(image.path, build))
+    file = RuntimeFile(image, elf, RubyReader(image, build))
     code = max(elf.code_segments(), key=lambda segment: segment.size)
     jit = yjit.JitFrames(image, BY_ELF_MACHINE[elf.machine], code.address, code.address + code.size)
 
@@ -66,17 +66,18 @@ def detect(image: Image, warn: Warn) -> Attach | None:
 
 
 class RubyReader(FrameReader):
-    def __init__(self, path: str, build: Build) -> None:
+    def __init__(self, image: Image, build: Build) -> None:
         description = (
             f"Ruby {build.version}. Its stacks show methods, blocks and C functions with their "
             "classes, files and lines, between the native frames, with or without YJIT."
         )
         super().__init__("ruby", SECTION_RUBY_FRAMES, "[ruby]", description)
         self.is_fitted = False  # whether a process has confirmed the layout
+        self._image = image
         self._layout = build.layout
         self._object_class = build.object_class
-        self._evaluator = FunctionSet(path, build.evaluator)
-        self._interpreter = FunctionSet(path, build.interpreter)
+        self._evaluator = FunctionSet(image.path, build.evaluator)
+        self._interpreter = FunctionSet(image.path, build.interpreter)
 
     def layout(self) -> bytes:
         return self._layout.packed()
@@ -89,7 +90,7 @@ class RubyReader(FrameReader):
         return self._layout != before
 
     def read_code(self, memory: Memory, frame: ListedFrame) -> Code | None:
-        return Objects(memory, self._layout).code(frame)
+        return Objects(memory, self._layout, self._image.elf).code(frame)
 
     def list_blocked(self, memory: Memory, sample: Sample, thread_pointer: int) -> bytes:
         return list_frames(memory, self._layout, thread_pointer)
