@@ -187,7 +187,7 @@ def test_the_agent_stores_subs(profiler, command, stored_by_agent):
 
 def test_pod2text_is_complete_and_named(profiler):
     manual = run("perl", "-MConfig", "-e", "print $Config{privlib}") + "/Math/BigInt.pm"
-    recorded = profiler.record("--", "pod2text", manual, "/dev/null")
+    recorded = profiler.record("--", "pod2text", *[manual, "/dev/null"] * 5)
     assert recorded.stats["complete_share"] >= 0.98, recorded.stats["ended_in"]
     assert recorded.samples("Pod::Simple::parse_file") > 50
 
