@@ -1,6 +1,6 @@
 """Measures ebpfprof against perf and samply, and prints each figure beside its target.
 
-Needs root, and an idle machine for 30 to 40 minutes. Only processes that it starts are sampled.
+Needs root, and an idle machine for about an hour. Only processes that it starts are sampled.
 """
 
 import argparse
@@ -16,10 +16,11 @@ from pathlib import Path
 
 from costs import set_up
 from rows import CORES, Plan, host, load, slowdown, table, unit_costs, versus_perf
-from workloads import TARGET_PROGRAMS, WORKLOADS
+from workloads import RUNTIME_WORKLOADS, TARGET_PROGRAMS, WORKLOADS
 
 from ebpfprof.session.statistics import is_compiled
 
+PROGRAMS = (*TARGET_PROGRAMS, *RUNTIME_WORKLOADS)
 ROWS = {
     "start": unit_costs.start,
     "further": unit_costs.further,
@@ -46,7 +47,7 @@ def parse() -> argparse.Namespace:
         action="extend",
         choices=WORKLOADS,
         metavar="PROGRAM",
-        help=f"for attached, of {', '.join(WORKLOADS)}; default: {' '.join(TARGET_PROGRAMS)}",
+        help=f"for attached, of {', '.join(WORKLOADS)}; default: {' '.join(PROGRAMS)}",
     )
     add("--seconds", type=float, default=60, help="of the long recordings; default: 60")
     add("--rounds", type=int, default=3, help="of which a figure is the median; default: 3")
@@ -74,7 +75,7 @@ def main() -> None:
     if missing := [tool for tool in ("perf", "gcc") if not shutil.which(tool)]:
         sys.exit(f"this needs {' and '.join(missing)}: scripts/test installs it")
     set_up()
-    programs = list(dict.fromkeys(arguments.only or TARGET_PROGRAMS))
+    programs = list(dict.fromkeys(arguments.only or PROGRAMS))
     plan = Plan(programs, arguments.seconds, arguments.rounds, arguments.jobs)
     heading = f"{conditions(plan)}\n"
     print(heading, flush=True)

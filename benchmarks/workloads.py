@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -255,6 +256,22 @@ def twenty_in_java(_folder: Path) -> Iterator[subprocess.Popen[bytes]]:
         yield process
 
 
+def of_runtime(module: str, function: str) -> Callable[[Path], AbstractContextManager[int]]:
+    """A workload in runtime_workloads/, whose modules import this one."""
+    return lambda folder: getattr(import_module(f"runtime_workloads.{module}"), function)(folder)
+
+
+RUNTIME_WORKLOADS = {
+    "tsc": of_runtime("node", "tsc"),
+    "node-service": of_runtime("node", "node_service"),
+    "csc": of_runtime("dotnet", "csc"),
+    "dotnet-service": of_runtime("dotnet", "dotnet_service"),
+    "ruby": of_runtime("ruby", "rdoc"),
+    "php": of_runtime("php", "php_parser"),
+    "perl": of_runtime("perl", "pod_text"),
+    "luajit": of_runtime("luajit", "luacheck"),
+    "erlang": of_runtime("erlang", "erlang_compiler"),
+}
 WORKLOADS: dict[str, Callable[[Path], AbstractContextManager[int]]] = {
     "xz": xz,
     "redis": redis,
@@ -270,6 +287,7 @@ WORKLOADS: dict[str, Callable[[Path], AbstractContextManager[int]]] = {
     "openssl": openssl,
     "c++": partial(built_by, ("g++", "-O2", "-std=c++17", TEST_PROGRAMS / "library.cc")),
     "rust": partial(built_by, ("rustc", "-O", TEST_PROGRAMS / "library.rs")),
+    **RUNTIME_WORKLOADS,
 }
 # Those for which there are speed targets.
 TARGET_PROGRAMS = (
@@ -283,5 +301,6 @@ TARGET_PROGRAMS = (
     "java-service",
     "javac",
 )
-SINGLE_THREADED = ("xz", "python3", "g++", "rustc")  # each keeps just one core busy
+# Each keeps just one core busy.
+SINGLE_THREADED = ("xz", "python3", "g++", "rustc", "ruby", "php", "perl", "luajit")
 SHELL_LOOPS = ("g++", "rustc")  # the process is a shell that starts one child after another

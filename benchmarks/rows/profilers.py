@@ -12,8 +12,10 @@ from costs import EBPFPROF, Command, Cost
 from workloads import conda
 
 import ebpfprof
+from ebpfprof.profile.model import MANAGED_PATHS
 
-UNNAMED = {"[python]": ("[unknown]",), "[java]": ("[unknown Java method]", "Interpreter")}
+UNNAMED = dict.fromkeys(MANAGED_PATHS, ("[unknown]",))
+UNNAMED["[java]"] = ("[unknown Java method]", "Interpreter")
 
 
 class ProfilerFolder:
