@@ -258,7 +258,11 @@ def twenty_in_java(_folder: Path) -> Iterator[subprocess.Popen[bytes]]:
 
 def of_runtime(module: str, function: str) -> Callable[[Path], AbstractContextManager[int]]:
     """A workload in runtime_workloads/, whose modules import this one."""
-    return lambda folder: getattr(import_module(f"runtime_workloads.{module}"), function)(folder)
+
+    def start(folder: Path) -> AbstractContextManager[int]:
+        return getattr(import_module(f"runtime_workloads.{module}"), function)(folder)
+
+    return start
 
 
 RUNTIME_WORKLOADS = {

@@ -226,6 +226,23 @@ def test_fixed_layouts_match_the_headers(package, tmp_path):
     assert from_headers == {name: ours[name] for name in from_headers}
 
 
+def test_a_tail_call_handler_counts_as_its_python_frame(profiler, library, tmp_path):
+    """No package has such a build, so a function that the evaluator calls gets a handler's name."""
+    original = python_of("python=3.14")
+
+    def callees_of_spin(*python):
+        target = profiler.spawn_ready(*python, SCRIPT, library, 0.1, "block", "generators")
+        stacks = profiler.record_after_go(target).ending_in("native_spin")
+        return {stack.user[stack.user.index("spin") + 1 :] for stack in stacks}
+
+    [(first, *others)] = callees_of_spin(original)
+    symbols = [line.split()[-1] for line in run("nm", original).splitlines()]
+    renames = [f"--redefine-sym={s}=_TAIL_CALL_{s}" for s in symbols if s.split(".")[0] == first]
+    run("objcopy", *renames, original, tmp_path / "python3")
+    home = [f"PYTHONHOME={original.parents[1]}", f"LD_LIBRARY_PATH={original.parents[1]}/lib"]
+    assert callees_of_spin("env", *home, tmp_path / "python3") == {tuple(others)}
+
+
 def test_a_shared_library_under_another_name_and_bcc(tmp_path, library):
     (tmp_path / "main.c").write_text(
         "int Py_BytesMain(int, char **); int main(int n, char **v) { return Py_BytesMain(n, v); }"
