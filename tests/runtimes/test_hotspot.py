@@ -32,7 +32,7 @@ from support.java import (
     start,
 )
 from support.jits import record_all_threads, replayed
-from support.profiler import Profiler, is_recording, let_spin, wait_until
+from support.profiler import EBPFPROF, Profiler, is_recording, let_spin, wait_until
 from support.reuse import assert_reuse_is_exact
 from support.runtimes import matrix
 from support.tools import PROGRAMS, run
@@ -273,6 +273,13 @@ def test_a_jvm_that_exits_before_it_is_read_gives_a_warning(profiler):
     assert recorded.stderr.count(") could not be read while it ran") == 1
     assert not [stack for stack in recorded.through("[anonymous]") if is_complete(stack)]
     assert "[java]" not in recorded.strings
+
+
+def test_doctor_names_the_version(profiler, classes):
+    target, _ = start(profiler, java(home(OLDEST), classes, "-Xint", "demo.Chain", "sleep"))
+    assert "HotSpot, JDK 8. Stacks show Java methods" in run(
+        EBPFPROF, "doctor", "--pid", target.pid
+    )
 
 
 def test_a_later_version_with_the_same_layout(profiler, classes):

@@ -10,7 +10,15 @@ from support.runtimes import conda
 from support.tools import PROGRAMS, run
 
 VERSIONS = [8, 11, 17, 21, 25, 27]
-BETWEEN = [20, 22, 23, 24, 26]  # releases without long-term support, which only one test runs
+BETWEEN = [
+    9,
+    10,
+    20,
+    22,
+    23,
+    24,
+    26,
+]  # releases without long-term support, which only one test runs
 OLDEST, NEWEST = VERSIONS[0], 25
 _LAST_IN_CONDA = 25
 # The test programs name the methods that must not be inlined, or must stay interpreted.
@@ -41,7 +49,7 @@ def home(version):
         use_own_libraries(root, jre / "bin/java", "libm.so.6", "libstdc++.so.6", "libz.so.1")
         return jre
     folder = conda(f"openjdk={version}")
-    return folder if version == 8 else folder / "lib" / "jvm"
+    return folder / "lib" / "jvm" if (folder / "lib" / "jvm").exists() else folder
 
 
 def compile_programs(folder, compiler="gcc"):

@@ -122,12 +122,13 @@ class VmLayout:
         offset, static, size = structs.offsets, structs.statics, structs.sizes
         # From JDK 20, compressed numbers avoid the zero byte. The tables do not show this.
         self.lowest_byte = 1 if version >= 20 else 0
-        # JDK 8 has one code heap. It does not trim the interpreter's buffer, and during a full
-        # collection its interpreted frames hold the index of their bytecode, not its address.
+        # JDK 8 has one code heap. During a full collection, its interpreted frames hold the index
+        # of their bytecode, not its address.
         self.has_one_heap = "CodeCache::_heap" in static
 
         self.code_heaps_at = _first_of(static, "CodeCache::_heaps", "CodeCache::_heap")
         self.object_class_at = _first_of(static, *_OBJECT_CLASS)
+        self.thread_count_at = static["Threads::_number_of_threads"]
         self.interpreter_at = static["AbstractInterpreter::_code"]
         self.call_stub_return_at = static["StubRoutines::_call_stub_return_address"]
         self.newest_loader_at = static["ClassLoaderDataGraph::_head"]

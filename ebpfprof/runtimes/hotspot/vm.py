@@ -171,11 +171,11 @@ def heaps_may_have_freed(before: bytes, after: bytes) -> bool:
 
 def has_started(memory: JvmMemory, layout: VmLayout, load_bias: int) -> bool:
     """Whether all that a Vm reads once is in place. The interpreter is generated last."""
-    if layout.has_one_heap:  # the first class is loaded after that
-        return memory.word(load_bias + layout.object_class_at) != 0
     queue = memory.word(load_bias + layout.interpreter_at)
     end, limit = memory.int32(queue + layout.queue_end), memory.int32(queue + layout.queue_limit)
-    return end > 0 and limit - end < _MAX_TRIMMED_SLACK
+    # Before JDK 10 its buffer is not trimmed. A second Java thread also shows that it is complete.
+    is_trimmed = limit - end < _MAX_TRIMMED_SLACK
+    return end > 0 and (is_trimmed or memory.int32(load_bias + layout.thread_count_at) > 1)
 
 
 def _find_counter(memory: JvmMemory, layout: VmLayout, load_bias: int, name: bytes) -> int:
