@@ -43,7 +43,7 @@ def build_of(path):
         return read_build(Elf(file.fileno()))
 
 
-@pytest.mark.parametrize("version", matrix("3.2", "3.3", "3.4", "4.0", default=["4.0"]))
+@pytest.mark.parametrize("version", matrix("3.1.0", "3.2", "3.3", "3.4", "4.0", default=["4.0"]))
 def test_stripping_hides_nothing_that_is_needed(version, tmp_path):
     library = conda(f"ruby={version}") / "lib/libruby.so"
     run("strip", "-o", tmp_path / "stripped", library)

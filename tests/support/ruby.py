@@ -6,7 +6,7 @@ from support.runtimes import conda, matrix
 from support.tools import tool
 
 NEWEST = "4.0 --yjit"
-BUILDS = ["debian", "3.2", "3.3", "3.3 --yjit", "3.4", "3.4 --yjit", "4.0", NEWEST]
+BUILDS = ["debian", "3.1.0", "3.2", "3.3", "3.3 --yjit", "3.4", "3.4 --yjit", "4.0", NEWEST]
 each_build = pytest.mark.parametrize("ruby", matrix(*BUILDS, default=["debian", NEWEST]))
 
 

@@ -173,13 +173,17 @@ def _find_symbol_table(elf: Elf, code: References, symbols: dict[str, Bounds]) -
     """`rb_id2str` compares an ID with the count of IDs, after which the table starts empty."""
     if "ruby_global_symbols" in symbols:
         return symbols["ruby_global_symbols"][0] + 16
-    functions = [symbols["rb_id2str"]] if "rb_id2str" in symbols else []
-    for function in functions + [callee for each in functions for callee in code.callees(each)]:
-        for address in code.variables(function):
-            table = elf.read_at(address, 24)
-            if len(table) == 24 and int.from_bytes(table, "little") in _PREDEFINED_IDS:
-                return address + 16
+    for address in _variables_of(code, symbols.get("rb_id2str")):
+        table = elf.read_at(address, 24)
+        if len(table) == 24 and int.from_bytes(table, "little") in _PREDEFINED_IDS:
+            return address + 16
     return 0
+
+
+def _variables_of(code: References, function: Bounds | None) -> list[int]:
+    """Its own come first, and then those of callees that the compiler has not inlined."""
+    functions = [function, *code.callees(function)] if function else []
+    return [address for each in functions for address in code.variables(each)]
 
 
 def _with_classes(layout: Layout, elf: Elf, code: References, symbols: dict[str, Bounds]) -> Layout:
@@ -193,7 +197,7 @@ def _with_classes(layout: Layout, elf: Elf, code: References, symbols: dict[str,
             class_path=offset_in("rb_mod_name", _LOADS_FIELD_FIRST) or layout.class_path,
             attached=offset_in("rb_class_attached_object", _RETURNS_FIELD) or layout.attached,
         )
-    variables = code.variables(symbols["rb_mod_name"]) if "rb_mod_name" in symbols else []
+    variables = _variables_of(code, symbols.get("rb_mod_name"))
     zeroed = [s for s in elf.sections if s.name == ".bss"]
     ids = [v for v in variables if any(0 <= v - s.address < s.size for s in zeroed)]
     return layout._replace(
