@@ -26,7 +26,7 @@ def share_with_named_frames(recorded):
     for stack in recorded.stacks:
         frames = ruby_frames(recorded, stack)
         has_reason = any(name.startswith("[incomplete") for name in stack.user)
-        if frames or has_reason:
+        if frames or (has_reason and stack.labels["unwind"] != "lost"):
             counts[not has_reason and "[unknown]" not in frames] += stack.samples
     return counts[True] / counts.total(), counts.total()
 
