@@ -28,6 +28,7 @@ struct v8_walk {
 #define V8_SEARCH_WORDS 24
 #define V8_MAX_FRAME_BYTES 65536
 #define V8_STRING_LENGTH 12
+#define V8_DEBUG_INFO_SCRIPT 24
 
 /* Lets user space tell whether the code that it reads later is the code that ran. */
 INLINE u64 v8_position(u64 pc)
@@ -77,6 +78,9 @@ INLINE u64 v8_hash(struct slot *slot, struct walk *walk, struct v8_walk *own, u6
 
 	if (script != own->script) {
 		read_head(walk, script - 1, layout->script_id + 8);
+		/* Before V8 12, the inspector puts a DebugInfo in between, which points back. */
+		if (walk->head[1] == shared)
+			read_head(walk, walk->head[V8_DEBUG_INFO_SCRIPT / 8] - 1, layout->script_id + 8);
 
 		u64 hash = mix(mix(0, slot->sample.tid), head_word(walk, layout->script_id) >> 32);
 		u32 length;

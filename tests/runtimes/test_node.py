@@ -44,7 +44,7 @@ TIERS = ("interpreted", "baseline", "maglev", "small", "turbofan", "inlined")
 
 each_version = pytest.mark.parametrize("version", matrix(*VERSIONS, default=[NEWEST]))
 each_build = pytest.mark.parametrize(
-    "version", matrix(*VERSIONS, "host", "debian", default=[NEWEST, "24", "20"])
+    "version", matrix(*VERSIONS, "host", "bookworm", "sid", default=[NEWEST, "24", "20"])
 )
 
 
@@ -158,6 +158,23 @@ class TestWorkersPatternsAndWebAssembly:
 
 def names(recorded, stack):
     return [frame.name for frame in recorded.source(stack)]
+
+
+@each_version
+@pytest.mark.parametrize("arguments", matrix((), ("inspect",), default=[("inspect",)]))
+def test_functions_of_every_syntax_have_their_names(profiler, addon, version, arguments):
+    """The inspector changes how older releases link a function to its script."""
+    script = shutil.copy(SCRIPTS / "names.mjs", profiler.folder / "in a URL é.mjs")
+    target = profiler.spawn_ready(*node(version), script, addon, *arguments)
+    recorded = profiler.record_spinning(target.pid, ms=30)
+    [stack, *_] = recorded.ending_in("native_leaf")
+    frames = [(each.name, each.file, each.line) for each in recorded.source(stack)]
+    own = [("generate", 29), ("#hidden", 15), ("get größe", 16), ("manyLocals", 11)]
+    own += [("holder.inferred", 21), ("spin", 23)]
+    shown = [(name, line) for name, file, line in frames if file == str(script)]
+    assert [each for each in shown if each[0] != "(anonymous)" and each[0] != "run"] == own
+    assert ("withOffset", "virtual.js", 102) in frames
+    assert ("inEval", "", 1) in frames
 
 
 def test_reused_frames_are_those_of_a_full_walk(attached, chain):

@@ -1,13 +1,16 @@
 """V8's tables and strings, assembled by the tests."""
 
 import random
+from struct import pack
 
 import pytest
 
+from ebpfprof.arch.arm64 import ARM64
 from ebpfprof.runtimes.v8.functions import Script, line_ends
 from ebpfprof.runtimes.v8.layout import Layout, LayoutError
 from ebpfprof.runtimes.v8.maglev import maglev_positions
 from ebpfprof.runtimes.v8.positions import baseline_positions, source_positions
+from ebpfprof.runtimes.v8.rules import rules_for
 from ebpfprof.runtimes.v8.wasm_names import function_names
 
 
@@ -49,3 +52,21 @@ def test_garbage_in_the_tables_raises_nothing():
         wire = garbage()
         names = function_names(lambda at, size, wire=wire: wire[at : at + size], 0, len(wire))
         assert len(names) <= len(wire)
+
+
+# mov x0, x1; stp fp, lr, [sp, #-16]!; mov fp, sp; bl; mov sp, fp; ldp fp, lr, [sp], #16; ret
+ARM64_FUNCTION = (
+    0xAA0103E0,
+    0xA9BF7BFD,
+    0x910003FD,
+    0x94000010,
+    0x910003BF,
+    0xA8C17BFD,
+    0xD65F03C0,
+)
+
+
+def test_an_arm64_function_has_its_frame_between_its_prologue_and_epilogue():
+    code, rules = pack("<7I", *ARM64_FUNCTION), rules_for(ARM64.elf_machine)
+    found = [rules.in_stub(lambda at, size: code[at : at + size], pc) for pc in range(0, 28, 4)]
+    assert [rule.is_frame_record for rule in found] == [False] * 3 + [True] * 3 + [False]

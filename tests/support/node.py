@@ -15,12 +15,13 @@ MAP_FLAGS = ("--perf-basic-prof", "--interpreted-frames-native-stack")
 
 
 def node(version=NEWEST):
-    """The words that start it. Debian's has a stripped libnode, and needs files in /usr/share."""
-    if version == "debian":
-        root = debian("bookworm", "amd64", "nodejs")
+    """The words that start it. Debian's have a stripped libnode, and need files in /usr/share."""
+    if version in ("bookworm", "sid"):
+        root = debian(version, "amd64", "nodejs")
         script = """
             mount --bind "$0/usr/share/nodejs" /usr/share/nodejs
-            LD_LIBRARY_PATH="$0/usr/lib/x86_64-linux-gnu" exec "$0/usr/bin/node" "$@"
+            lib="$0/usr/lib/x86_64-linux-gnu"
+            exec "$lib/ld-linux-x86-64.so.2" --library-path "$lib" "$0/usr/bin/node" "$@"
         """
         return "unshare", "--mount", "sh", "-ec", script, root
     return (tool("node") if version == "host" else conda(f"nodejs={version}") / "bin" / "node",)

@@ -5,25 +5,25 @@
 import re
 from array import array
 from bisect import bisect_right
-from struct import iter_unpack
+from struct import iter_unpack, pack, unpack_from
 from typing import Final
 
 from ebpfprof.binary.elf import SHT_SYMTAB, Elf, c_string
 from ebpfprof.binary.frame_table import EhFrame
 from ebpfprof.binary.parse_budget import ParseBudget
-from ebpfprof.binary.symbols import find_symbols, first_table
+from ebpfprof.binary.symbols import first_table
 
 _MIN_BYTES: Final = 512 << 10
 _MAX_COUNT: Final = 8192
 _MAX_PADDING: Final = 128
 _SIGNATURE_BYTES: Final = 256
-_MAX_LEAD_BYTES: Final = 16 << 10
-_ROW_BYTES: Final = (12, 16, 28)  # in the table of their bounds, by release
+_MAX_LEAD_BYTES: Final = 68 << 10  # they are aligned to a page
 _METADATA_BYTES: Final = 24  # of each builtin; they start with a pointer to its name
-_NAME_OF: Final = "_ZN2v88internal8Builtins4nameENS0_7BuiltinE"
-_BLOB_CODE: Final = "_ZN2v88internal23DefaultEmbeddedBlobCodeEv"
-_BLOB_DATA: Final = "_ZN2v88internal23DefaultEmbeddedBlobDataEv"
-_LEA: Final = re.compile(rb"\x48\x8d[\x05\x0d\x15](....)(\x48\x8b\x00)?", re.DOTALL)
+_FIRST_NAME: Final = b"DeoptimizationEntry_Eager\0"
+# The first row, from the second byte of its size, and the offset and size in the next.
+_FIRST_ROWS: Final = re.compile(rb"[\1-\7]\0{6}(\0{16}|\0{4}|).[\1-\10]\0\0.[\1-\7]\0\0", re.DOTALL)
+_MAX_SECTION_BYTES: Final = 64 << 20
+_CHECKED_PADDINGS: Final = 64
 
 
 def find_builtins(table: EhFrame) -> range:
@@ -74,27 +74,57 @@ def _from_symbols(elf: Elf, builtins: range) -> list[tuple[int, int, str]]:
 
 
 def _from_tables(elf: Elf, builtins: range) -> list[tuple[int, int, str]]:
-    """Up to Node 22, exported functions of a few instructions lead to V8's own tables."""
-    found = find_symbols(elf, [_NAME_OF, _BLOB_CODE, _BLOB_DATA])
-    targets = {name: _address_used_by(elf, start) for name, (start, _) in found.items()}
-    names, code = targets.get(_NAME_OF, 0), targets.get(_BLOB_CODE, 0)
-    if not names or code not in builtins:
-        return []
-    data = elf.read_at(targets.get(_BLOB_DATA, 0), max(_ROW_BYTES) * _MAX_COUNT)
-    # Some hashes come first. Each row starts with an offset and a size.
-    bounds = max([_bounds_in(data[at:], row) for at in (16, 24) for row in _ROW_BYTES], key=len)
-    if not bounds or code + bounds[-1][1] < builtins.stop - _MAX_LEAD_BYTES:
+    """V8 has a table of their bounds and one of their names. Both are found by their content."""
+    start, constants = _content_of(elf, ".rodata")
+    bounds = _find_bounds(constants, len(builtins))
+    code = _find_code(elf, builtins, bounds) if bounds else 0
+    pointer = pack("<Q", start + constants.find(_FIRST_NAME))
+    pointers = _content_of(elf, ".data.rel.ro")[1] + _content_of(elf, ".data")[1]
+    table = pointers.find(pointer)
+    if not code or table < 0 or table + len(bounds) * _METADATA_BYTES > len(pointers):
         return []
     rows = []
-    for index, (start, end) in enumerate(bounds):
-        name = c_string(elf.read_at(_word_at(elf, names + index * _METADATA_BYTES), 128))
-        if not name.isidentifier():
+    for index, (first, end) in enumerate(bounds):
+        at = unpack_from("<Q", pointers, table + index * _METADATA_BYTES)[0] - start
+        name = c_string(constants[at : at + 128]) if at >= 0 else ""
+        if name.isidentifier():
+            rows.append((code + first, code + end, f"Builtins_{name}"))
+        elif at != -start:  # some compilers leave rows to be filled in at run time
             return []
-        rows.append((code + start, code + end, f"Builtins_{name}"))
     return rows
 
 
-def _bounds_in(data: bytes, row_bytes: int) -> list[tuple[int, int]]:
+def _content_of(elf: Elf, name: str) -> tuple[int, bytes]:
+    section = elf.section(name)
+    if section is None or section.size > _MAX_SECTION_BYTES:
+        return 0, b""
+    return section.address, elf.read(section.offset, section.size)
+
+
+def _find_bounds(constants: bytes, size: int) -> list[tuple[int, int]]:
+    """Each row starts with an offset and a size. Together they must fill the gap."""
+    for match in _FIRST_ROWS.finditer(constants):
+        at, row_bytes = max(match.start() - 5, 0), 12 + len(match[1])
+        bounds = _bounds_in(memoryview(constants)[at : at + row_bytes * _MAX_COUNT], row_bytes)
+        if bounds and 0 <= size - bounds[-1][1] <= 2 * _MAX_LEAD_BYTES:
+            return bounds
+    return []
+
+
+def _find_code(elf: Elf, builtins: range, bounds: list[tuple[int, int]]) -> int:
+    """The address of the first builtin. Each ends with padding, and none starts with it."""
+    starts = [start for start, _ in bounds[1:_CHECKED_PADDINGS]]
+    code = elf.read_at(builtins.start, _MAX_LEAD_BYTES + bounds[:_CHECKED_PADDINGS][-1][1])
+    for lead in range(-builtins.start % 32, _MAX_LEAD_BYTES, 32):
+        if all(
+            code[lead + at - 1 : lead + at] == b"\xcc" != code[lead + at : lead + at + 1]
+            for at in starts
+        ):
+            return builtins.start + lead
+    return 0
+
+
+def _bounds_in(data: memoryview, row_bytes: int) -> list[tuple[int, int]]:
     """The rows for as long as each builtin follows the one before."""
     bounds, end = list[tuple[int, int]](), 0
     rows = data[: len(data) - len(data) % row_bytes]
@@ -104,16 +134,3 @@ def _bounds_in(data: bytes, row_bytes: int) -> list[tuple[int, int]]:
         end = start + size
         bounds.append((start, end))
     return bounds
-
-
-def _address_used_by(elf: Elf, function: int) -> int:
-    """Of its first `lea`, on x86_64, and through the load that may follow it."""
-    match = _LEA.search(elf.read_at(function, 24))
-    if match is None:
-        return 0
-    address = function + match.end(1) + int.from_bytes(match[1], "little", signed=True)
-    return _word_at(elf, address) if match[2] else address
-
-
-def _word_at(elf: Elf, address: int) -> int:
-    return int.from_bytes(elf.read_at(address, 8), "little")

@@ -23,7 +23,7 @@ _MAX_INLINE_LOCALS: Final = 75  # the names of more are in a hash table
 _SCOPE_TAIL_WORDS: Final = 6
 _FUNCTION_DATA: Final = 8
 _MAX_DATA_LINKS: Final = 3
-_DEBUG_INFO_FIELDS: Final = 5
+_DEBUG_INFO_SCRIPT: Final = 24
 _FLAG_BITS: Final = (1, 2)  # in a table of positions
 _CHECK_ATTEMPTS: Final = 20
 _ASTRAL: Final = re.compile("[\U00010000-\U0010ffff]")
@@ -106,14 +106,15 @@ class Functions:
     def function_of(self, shared: HeapObject, tid: int) -> JsFunction:
         layout = self._layout
         script = shared.child(layout.shared_script)
-        if script.type not in (layout.script_type, layout.debug_info_type):
+        if script.type == layout.debug_info_type:  # before V8 12, while the inspector is in use
+            script = script.child(_DEBUG_INFO_SCRIPT)
+        if script.type != layout.script_type:
             name = self._heap.name_at(shared.word(layout.shared_scope)) or ANONYMOUS
             return JsFunction(0, Function(name, name), None)
         script_key = self._hash_of_script(script, tid)
         key = _mix(script_key, shared.int32(layout.shared_literal_id)) >> 4
         function = self.by_key.get(key)
         if function is None:
-            script = self._without_debug_info(script)
             if not self._has_flag_bits:
                 self._check_layout(shared, script)
             if script_key not in self._scripts:
@@ -158,16 +159,6 @@ class Functions:
         layout, source = self._layout, script.word(self._layout.script_source)
         length = self._heap.object_at(source).int32(12) if source & 1 else 0
         return _mix(_mix(_mix(0, tid), script.int32(layout.script_id + 4)), length)
-
-    def _without_debug_info(self, script: HeapObject) -> HeapObject:
-        """Before V8 12, a function that the inspector knows has its script in its DebugInfo."""
-        if script.type == self._layout.debug_info_type:
-            for offset in range(8, 8 + 8 * _DEBUG_INFO_FIELDS, 8):
-                if script.word(offset) & 1 and (
-                    (field := script.child(offset)).type == self._layout.script_type
-                ):
-                    return field
-        return script.of_type(self._layout.script_type)
 
     def _check_layout(self, shared: HeapObject, script: HeapObject) -> None:
         """The script must list the function under its id. Its last position is at its return."""

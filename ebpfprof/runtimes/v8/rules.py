@@ -6,8 +6,9 @@ import re
 from functools import cache
 from typing import Final
 
-from ebpfprof.arch.arm64 import ARM64, LR, SP, branch_target
+from ebpfprof.arch.arm64 import ARM64, SP, branch_target
 from ebpfprof.arch.descriptor import Arch, FrameLayout, ReadCode
+from ebpfprof.arch.instructions.effects import signed
 from ebpfprof.arch.patterns import word_at
 from ebpfprof.arch.x86_64 import X86_64
 from ebpfprof.native import i64, vec
@@ -27,11 +28,25 @@ _POP_AND_RETURN: Final = b"\x5d\xc3"
 _BASELINE_PROLOGUE: Final = re.compile(rb"\xbb....\x49\xbc.{8}", re.DOTALL)
 
 _MAX_ARM64_STEPS: Final = 200
-_PUSH_RECORD: Final = 0xA9BF7BFD  # stp fp, lr, [sp, #-16]!
-_SET_FRAME_POINTER: Final = 0x910003FD  # mov fp, sp
-_POP_RECORD: Final = 0xA8C17BFD  # ldp fp, lr, [sp], #16
 _IN_LINK_REGISTER: Final = FrameLayout(SP, 0, ())
-_RECORD_AT_SP: Final = FrameLayout(SP, 16, ((29, -16), (LR, -8)))
+# Instructions of arm64, as masks and values.
+_WITHOUT_FRAME: Final = (
+    (0xFE407C1F, 0xA800781D),  # stp fp, lr
+    (0xFFC003FF, 0x910003FD),  # add fp, sp, #n
+    (0xFFFFFC1F, 0xD65F0000),  # ret
+    (0xFFFFFFFF, 0xD61F0220),  # br x17: a tail call
+)
+_WITH_FRAME: Final = (
+    (0xFE407C1F, 0xA840781D),  # ldp fp, lr
+    (0xFC000000, 0x94000000),  # bl
+    (0xFFFFFC1F, 0xD63F0000),  # blr
+)
+_DEAD_ENDS: Final = (
+    (0xFFFFFC1F, 0xD61F0000),  # br: a switch
+    (0xFF80001F, 0xD4000000),  # brk or hlt
+    (0xFFFFFFFF, 0xCCCCCCCC),  # outside the code
+    (0xFFFF0000, 0),
+)
 
 
 class Rules:
@@ -104,18 +119,20 @@ def _arm64_layout(read: ReadCode, pc: int) -> FrameLayout | None:
         address = pending.pop()
         word = 0 if address in seen else word_at(read, address)
         seen.add(address)
-        if word == _SET_FRAME_POINTER and word_at(read, address - 4) == _PUSH_RECORD:
-            return _RECORD_AT_SP
-        if word & 0xFFC07FFF == _PUSH_RECORD & 0xFFC07FFF or word & 0xFFFFFC1F == 0xD61F0000:  # br
+        if _is_among(word, _WITHOUT_FRAME):
             return _IN_LINK_REGISTER
-        if word & 0xFFFFFC1F == 0xD65F0000:  # ret
-            return _IN_LINK_REGISTER
-        if word == _POP_RECORD or word >> 26 == 0x25 or word & 0xFFFFFC1F == 0xD63F0000:  # a call
+        if _is_among(word, _WITH_FRAME):
             return None
-        if word >> 26 == 5:
+        if word >> 26 == 5:  # b
             pending.append(branch_target(address, word))
-        elif word and word >> 21 != 0x6A1:  # not a trap
+        elif not _is_among(word, _DEAD_ENDS):
             if word >> 24 == 0x54 or word >> 25 & 0x3F == 0x1A:  # b.cond, cbz or cbnz
-                pending.append(address + 4 * ((word >> 5 & 0x3FFFF) - (word >> 5 & 0x40000)))
+                pending.append(address + 4 * signed(word >> 5 & 0x7FFFF, 19))
+            elif word >> 25 & 0x3F == 0x1B:  # tbz or tbnz
+                pending.append(address + 4 * signed(word >> 5 & 0x3FFF, 14))
             pending.append(address + 4)
     return None
+
+
+def _is_among(word: int, instructions: tuple[tuple[int, int], ...]) -> bool:
+    return any(word & mask == value for mask, value in instructions)
