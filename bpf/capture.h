@@ -36,7 +36,7 @@ INLINE void fill_slot(void *ctx, const struct state *state, struct slot *slot, u
 	sample->kernel_frames = kernel_bytes > 0 ? (u64)kernel_bytes / 8 : 0;
 	slot->used = sizeof(*sample) + sample->kernel_frames * 8;
 	if (has_user_stack(task))
-		capture_user(state, slot, number, task);
+		capture_user(number);
 }
 
 INLINE struct counts *own_counts(void)

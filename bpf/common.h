@@ -8,15 +8,7 @@
 
 SETTINGS(struct settings, settings);
 
-#include "task.h"
-#include "targets.h"
-#include "capture.h"
-
 MAP(shared_state);
-
-struct tracepoint_context {
-	u64 args[4];
-};
 
 INLINE struct state *get_state(void)
 {
@@ -24,3 +16,11 @@ INLINE struct state *get_state(void)
 
 	return map_lookup(MAP_REF(shared_state), &only);
 }
+
+#include "task.h"
+#include "targets.h"
+#include "capture.h"
+
+struct tracepoint_context {
+	u64 args[4];
+};

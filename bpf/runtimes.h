@@ -125,8 +125,8 @@ STEP(copy_next_code)
 	return 0;
 }
 
-/* Lists the first runtime that is left in walk->process. Returns whether another is left. */
-GLOBAL(list_next_runtime)
+/* Takes the first runtime that is left in walk->process. Returns whether there is one to list. */
+GLOBAL(begin_list)
 {
 	struct slot *slot = slot_at(number);
 
@@ -148,8 +148,8 @@ GLOBAL(list_next_runtime)
 	struct frame_list *list = slot_end(slot, sizeof(*list));
 
 	walk->process.present ^= lowest;
-	if (!file || !list)
-		return walk->process.present != 0;
+	if (!lowest || !file || !list)
+		return 0;
 	walk->file = *file;
 	walk->bias = mapped->bias;
 	walk->salt = walk->process.salt + file->salt;
@@ -157,23 +157,45 @@ GLOBAL(list_next_runtime)
 	walk->details[0] = walk->details[1] = walk->has_new_code = 0;
 	walk->frames_left = MAX_LISTED_FRAMES;
 	walk->next_listed = slot->used += sizeof(*list);
-	REPEAT(list_next_frame, number);
-	walk->end_of_list = slot->used;
+	return 1;
+}
 
+GLOBAL(end_list)
+{
+	struct slot *slot = slot_at(number);
+
+	if (!slot)
+		return 0;
+
+	struct walk *walk = &slot->walk;
+	u64 position = (FRESH(walk->next_listed) & ~7ULL) - sizeof(struct frame_list);
+
+	if (position > LARGEST_RECORD - sizeof(struct frame_list))
+		return 0;
+	PIN(position);
+
+	struct frame_list *list = (void *)&slot->sample + position;
+
+	walk->end_of_list = slot->used;
 	list->section.tag = walk->file.tag;
-	list->section.size = sizeof(*list) - sizeof(list->section) + slot->used - walk->next_listed;
+	list->section.size = slot->used - position - sizeof(list->section);
 	list->salt = walk->salt;
 	list->ending = walk->ending;
 	list->details[0] = walk->details[0];
 	list->details[1] = walk->details[1];
 	if (walk->has_new_code)
 		REPEAT(copy_next_code, number);
-	return walk->process.present != 0;
+	return 0;
 }
 
+/* Inlined, since nested calls share 512 bytes of stack, of which each takes at least 32. */
 INLINE void capture_runtimes(u32 number)
 {
-	if (find_runtimes(number))
-		for (u32 n = 0; n < MAX_LISTS && list_next_runtime(number); n++)
-			;
+	if (!find_runtimes(number))
+		return;
+#pragma nounroll
+	for (u32 n = 0; n < MAX_LISTS && begin_list(number); n++) {
+		REPEAT(list_next_frame, number);
+		end_list(number);
+	}
 }

@@ -202,8 +202,16 @@ INLINE u64 copy_first_stack(struct slot *slot, u32 number, u64 start, const stru
 	return low;
 }
 
-INLINE void capture_user(const struct state *state, struct slot *slot, u32 number, u64 task)
+/* As a function of its own, it leaves more of BPF's 512 bytes of stack for the runtimes. */
+GLOBAL(capture_user)
 {
+	const struct state *state = get_state();
+	struct slot *slot = slot_at(number);
+	u64 task = current_task();
+
+	if (!state || !slot)
+		return 0;
+
 	struct sample *sample = &slot->sample;
 	struct plan *plan = (void *)slot->plan;
 	struct user_registers *saved = &plan->saved;
@@ -212,7 +220,7 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u32 numbe
 	u64 sp = stack_pointer(saved);
 
 	if (!sp) /* io_uring's and vhost's workers never run user code */
-		return;
+		return 0;
 	sample->arch = store_registers(sample->registers, saved);
 	sample->initial_sp = word_at(word_at(task + settings.task_mm) + settings.mm_start_stack);
 
@@ -240,4 +248,5 @@ INLINE void capture_user(const struct state *state, struct slot *slot, u32 numbe
 		start = copy_first_stack(slot, number, start, second);
 	}
 	copy_stack(slot, number, start, settings.stack_limit / PAGE_BYTES + 1);
+	return 0;
 }
