@@ -280,18 +280,18 @@ def test_a_parser_is_complete_and_named(profiler, packages, build):
 
 @pytest.mark.full
 def test_the_hottest_functions_agree_with_excimer(profiler, packages, tmp_path):
-    """Excimer samples at the next call or jump, so only totals are comparable."""
+    """Excimer samples at the next call or jump, and sees no internal function."""
     output = tmp_path / "excimer.txt"
-    recorded = profiler.record_after_go(start_parser(profiler, packages, "debian", 80, output))
-    ours, theirs, total = Counter(), Counter(), 0
+    recorded = profiler.record_after_go(start_parser(profiler, packages, "debian", 40, output))
+    ours, theirs = Counter(), Counter()
     for stack in recorded.stacks:
-        ours.update(dict.fromkeys(php_frames(recorded, stack), stack.samples))
+        for leaf in [each for each in recorded.source(stack) if each.file.endswith(".php")][-1:]:
+            ours[leaf.name] += stack.samples
     for line in output.read_text().splitlines():
         frames, _, count = line.rpartition(" ")
-        theirs.update(dict.fromkeys(frames.split(";"), int(count)))
-        total += int(count)
+        theirs[frames.rpartition(";")[2]] += int(count)
     gaps = {
-        name: abs(count / total - ours[name] / recorded.samples())
+        name: abs(count / theirs.total() - ours[name] / ours.total())
         for name, count in theirs.most_common(10)
     }
     assert max(gaps.values()) < 0.05, gaps
