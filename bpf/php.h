@@ -42,7 +42,6 @@ struct php_string {
 #define PHP_CALL_TOP (1 << 17) /* native code has called the function */
 #define PHP_CLASS_NAME 8
 #define PHP_INSTRUCTION_LINE 24
-#define PHP_HASHED_WORDS 16
 
 /*
  * With GCC, the interpreter keeps the frame in this register and the instruction in the next. It
@@ -66,16 +65,8 @@ INLINE void php_hash_string(struct walk *walk, u64 address)
 	if (!address)
 		return;
 	read_user(&string, sizeof(string), address);
-	/* The file name of eval'd code, for one, has no hash. Such names differ near their end. */
-	if (!string.hash) {
-		u64 size = string.length < 8 * PHP_HASHED_WORDS ? string.length : 8 * PHP_HASHED_WORDS;
-
-		__builtin_memset(walk->head, 0, 8 * PHP_HASHED_WORDS);
-		read_head(walk, address + sizeof(string) + string.length - size, size);
-#pragma unroll
-		for (u32 n = 0; n < PHP_HASHED_WORDS; n++)
-			string.hash = string.hash * 31 + walk->head[n];
-	}
+	if (!string.hash) /* as in the file name of eval'd code */
+		string.hash = hash_end_of_text(walk, address + sizeof(string), string.length);
 	FRESH(walk->frame.hash) = mix(walk->frame.hash, string.hash + string.length);
 }
 

@@ -28,6 +28,7 @@ BUILDS = [
     for version in ("debian", "8.1", "8.5")
     for jit in ("", "-tracing", "-function")
 ]
+WITHOUT_FIBERS = ["7.4", "8.0-tracing"]
 BRIEF = """<?php
 function inner_N() { for ($n = $sum = 0; $n < 20000; $n++) $sum ^= $n; return $sum; }
 function outer_N() { for ($end = hrtime(true) + MS * 1e6; hrtime(true) < $end;) inner_N(); }
@@ -52,7 +53,7 @@ def recording(tmp_path_factory):
 
     @cache
     def record(build):
-        cases = [case for case in CASES if (build, case) != ("7.4", "fibers")]
+        cases = [case for case in CASES if case != "fibers" or build not in WITHOUT_FIBERS]
         with Profiler(tmp_path_factory.mktemp("php"), "libbpf") as profiler:
             target = profiler.spawn_ready(*php_of(build), SCRIPT, 0.15, "block", *cases)
             return profiler.record_after_go(target, "--raw", "raw")
@@ -90,7 +91,7 @@ def assert_brief_scripts_are_named(recorded, at_least):
 
 
 @pytest.mark.parametrize(
-    "build", matrix(*BUILDS, "7.4", default=["debian", "debian-tracing", "8.5-function"])
+    "build", matrix(*BUILDS, *WITHOUT_FIBERS, default=["debian", "debian-tracing", "8.5-function"])
 )
 class TestEachBuild:
     def test_chains_are_exact(self, recording, build):
@@ -117,7 +118,7 @@ class TestEachBuild:
         assert found == {(*own("follow"), *inner)}
 
     def test_a_fiber_has_its_own_root(self, recording, build):
-        if build != "7.4":
+        if build not in WITHOUT_FIBERS:
             assert_php_chain(recording(build), *own("in_fiber"), SPIN)
 
     def test_native_frames_lie_between_and_above(self, recording, build):

@@ -21,6 +21,9 @@ _MAX_FUNCTION_BYTES = 1 << 20
 # Where the two fields that are derived can lie. The getter reads nothing else in these ranges.
 _CURRENT_FRAME_OFFSETS = range(384, 1024)
 _FILE_OFFSETS = range(112, 256)
+# A generator's frame, its parent and its only child. A wrong one fails BPF's check of the links.
+_GENERATOR = (56, 152, 168)
+_OLD_GENERATORS = {(7, 4): (64, 160, 184), (8, 0): (56, 152, 176)}
 _X86_LOAD = re.compile(rb"(?=[\x48\x49\x4c\x4d]\x8b(.)(....))", re.DOTALL)
 _X86_JUMP = re.compile(rb"(?:\x0f[\x80-\x8f]|\xe9)(?=(....))", re.DOTALL)
 _MIN_COLD_JUMPS = 3
@@ -63,7 +66,7 @@ def read_build(elf: Elf, symbols: dict[str, tuple[int, int]]) -> Build:
     files = [offset for offset in offsets if offset in _FILE_OFFSETS]
     if len(frames) != 1 or len(files) != 1:
         raise UnsupportedBuildError(f"the layout of this build of PHP {version} is not known")
-    generator = (64, 160, 184) if release < (8, 0) else (56, 152, 168)
+    generator = _OLD_GENERATORS.get(release, _GENERATOR)
     return Build(version, Layout(start + frames[0], files[0], *generator))
 
 
