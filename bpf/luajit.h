@@ -86,6 +86,8 @@ _Static_assert(sizeof(struct lua_walk) <= sizeof(((struct walk *)0)->own), "");
 #define LUA_FUNCTION_KIND 10 /* 0 for Lua, 1 for C, or the number of a built-in function */
 #define LUA_FUNCTION_CODE 32
 #define LUA_PROTO_INSTRUCTIONS 12
+#define LUA_PROTO_CONSTANTS 32 /* the objects lie below this address */
+#define LUA_PROTO_OBJECTS 48
 #define LUA_PROTO_SIZE 56
 #define LUA_PROTO_FILE 64
 #define LUA_PROTO_LINES 72
@@ -94,6 +96,8 @@ _Static_assert(sizeof(struct lua_walk) <= sizeof(((struct walk *)0)->own), "");
 #define LUA_STRING_LENGTH 20
 #define LUA_STRING_BYTES 24
 #define LUA_MAX_FILE_BYTES 256
+#define LUA_COPIED_OBJECTS 32
+#define LUA_COPIED_OBJECT_BYTES 64
 #define LUA_TRACE_COUNTS 8
 #define LUA_TRACE_SNAPSHOTS_COUNT 10
 #define LUA_TRACE_IR 32
@@ -387,5 +391,9 @@ INLINE void luajit_copy_code(struct slot *slot, struct walk *walk, const struct 
 
 		copy_object(slot, code, size <= MAX_OBJECT_BYTES ? size : LUA_PROTO_BYTES);
 		copy_object(slot, file, LUA_STRING_BYTES + (length < LUA_MAX_FILE_BYTES ? length : LUA_MAX_FILE_BYTES));
+		/* Some of its constants are the names of the functions that it calls. */
+#pragma nounroll
+		for (u32 n = 1; n <= LUA_COPIED_OBJECTS && n <= (u32)head_word(walk, LUA_PROTO_OBJECTS); n++)
+			copy_object(slot, read_user_word(head_word(walk, LUA_PROTO_CONSTANTS) - 8 * n), LUA_COPIED_OBJECT_BYTES);
 	}
 }

@@ -155,6 +155,12 @@ def test_threads_of_a_program_that_embeds_the_library_and_bcc(tmp_path, build, l
     assert all("run_script" in stack.user for stack in recorded.ending_in("native_spin"))
 
 
+def test_names_outlive_a_brief_process(profiler, library):
+    recorded = profiler.record("--", *luajit_of("debian -joff"), SCRIPT, library, 0.04, "callbacks")
+    callback = "native_relay", frame("function", "local callback"), frame("area", "function Shape:")
+    assert_lua_chain(recorded, case("callbacks"), *callback, frame("count"), at_least=5)
+
+
 def test_in_a_container(profiler, library, tmp_path):
     root = make_root(tmp_path / "image", Path(tool("luajit")).resolve())
     shutil.copy(SCRIPT, root)

@@ -20,7 +20,10 @@ _HEAD = Struct("<9xB2xI16xQ8xI4xI4xQiiQQQ")
 _FIXED_FIELDS = slice(64, HEAD_BYTES)  # of the head; the GC and the compiler change others
 _TYPE_STRING, _TYPE_PROTOTYPE = 4, 7
 _STRING = Struct("<9xB10xI")  # type, length
-_MAX_STRING_BYTES = 256  # as in bpf/luajit.h
+# As in bpf/luajit.h.
+_MAX_STRING_BYTES = 256
+_COPIED_OBJECTS, _COPIED_OBJECT_BYTES = 32, 64
+
 _MAX_BYTES = 4 << 20
 _PAGE_BYTES = 4096
 _MAX_SEARCHED_PAGES = 64
@@ -62,7 +65,17 @@ class Prototype(Code):
         self._constants = constants - address
         self._first_line, self._line_count = fields[6:8]
         self._lines, self._upvalues, self._variables = (at and at - address for at in fields[8:])
+        self._copied_strings: dict[int, bytes] = {}  # by the constant's index
         super().__init__(Function("", "", file, max(self._first_line, 0)), len(data))
+
+    def keep_strings(self, copies: Memory) -> None:
+        """Keeps the short strings among the constants that BPF has copied."""
+        for index in range(min(self._objects, _COPIED_OBJECTS)):
+            data = copies.read(self._object(index, copies), _COPIED_OBJECT_BYTES)
+            kind, length = _STRING.unpack_from(data) if data else (0, 0)
+            if kind == _TYPE_STRING and _STRING.size + length <= len(data):
+                self._copied_strings[index] = data[_STRING.size : _STRING.size + length]
+        self.footprint += len(self._copied_strings) * 2 * _COPIED_OBJECT_BYTES
 
     def position_of(self, pc: int) -> int:
         """0 if the PC is not in this function."""
@@ -129,12 +142,16 @@ class Prototype(Code):
                 slot -= 1
         return ""
 
-    def _constant(self, index: int, live: Memory) -> str:
-        """BPF has not copied the string. It is unchanged as long as the prototype exists."""
+    def _object(self, index: int, memory: Memory) -> int:
+        """The address of a constant, or 0."""
         at = self._constants - 8 * (index + 1)
-        if index >= self._objects or at < HEAD_BYTES:
-            return ""
-        name = _string(live, live.word_in(self._data, at))
+        return memory.word_in(self._data, at) if index < self._objects and at >= HEAD_BYTES else 0
+
+    def _constant(self, index: int, live: Memory) -> str:
+        """A string that BPF has not copied is unchanged as long as the prototype exists."""
+        if index in self._copied_strings:
+            return _text(self._copied_strings[index])
+        name = _string(live, self._object(index, live))
         head = live.read(self.address, HEAD_BYTES)
         return name if name and head[_FIXED_FIELDS] == self._data[_FIXED_FIELDS] else ""
 
@@ -151,7 +168,10 @@ def read_prototype(memory: Memory, address: int) -> Prototype | None:
     # BPF copies only the head of a large one.
     data = memory.read(address, size) or memory.live().read(address, size)
     is_same = data[_FIXED_FIELDS] == head[_FIXED_FIELDS]
-    return Prototype(address, head + data[HEAD_BYTES:] if is_same else head, _file_of(chunk_name))
+    found = Prototype(address, head + data[HEAD_BYTES:] if is_same else head, _file_of(chunk_name))
+    if not memory.is_live():
+        found.keep_strings(memory)
+    return found
 
 
 def find_prototype(live: Memory, pc: int) -> Prototype | None:
