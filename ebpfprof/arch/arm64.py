@@ -1,6 +1,7 @@
 """The descriptor of arm64."""
 
 from ebpfprof.arch.descriptor import (
+    ROOT,
     Arch,
     CallRegisters,
     FrameLayout,
@@ -20,6 +21,8 @@ _CLONE = rb"(\x88\x1b|\x68\x36)\x80\xd2" + _SVC + rb"(?P<here>\x1f\0\0\xf1)"
 # mov x8, #139; svc #0. The registers follow a siginfo_t and the head of a ucontext_t.
 _PATTERNS = CodePatterns(
     (rb"\x68\x11\x80[\xd2\x52]" + _SVC, signal_frame(SP, PC, 312, range(33), 8)),
+    # Where Boost.Context's fibers return: after str x1, [x0, #152]; ret, there is mov x0, #0; bl
+    (rb"(?<=\x01\x4c\0\xf9\xc0\x03\x5f\xd6)\0\0\x80\xd2...[\x94-\x97]", ROOT),
     clone=_CLONE,
 )
 # mov r7, #29; svc #0; b back. The flags say EABI version 5.

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ebpfprof.arch.descriptor import FrameLayout, ReadCode
 
 _REACH = 32  # the longest pattern
+_LOOK_BEHIND = 8
 
 
 def pattern(expression: bytes) -> re.Pattern[bytes]:
@@ -50,9 +51,10 @@ class CodePatterns:
 
     def trampoline(self, read: ReadCode, address: int) -> FrameLayout | None:
         """The frame at a return address in a signal trampoline or a thread's root."""
-        code = read(address & self._address_mask, _REACH)
+        before = code_before(read, address & self._address_mask, _LOOK_BEHIND)
+        code = before + read(address & self._address_mask, _REACH)
         for expression, layout in self._trampolines:
-            if re.match(expression, code, re.DOTALL):
+            if pattern(expression).match(code, len(before)):
                 return layout
         return None
 

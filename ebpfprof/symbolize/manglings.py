@@ -13,7 +13,6 @@ import signal
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 
-from ebpfprof.symbolize.d_mangling import demangle_d
 from ebpfprof.syscalls import libc
 
 _MAX_SECONDS_EACH = 0.5
@@ -85,6 +84,8 @@ def _legacy_rust(symbol: str) -> re.Match[str] | None:
 
 def _demangle(symbol: str) -> str:
     if symbol.startswith("_D"):
+        from ebpfprof.symbolize.d_mangling import demangle_d  # noqa: PLC0415 - rarely needed
+
         name = demangle_d(symbol)
         return name if len(name) <= _MAX_NAME_LENGTH else symbol
     if symbol.startswith("caml"):

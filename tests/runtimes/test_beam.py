@@ -4,7 +4,6 @@ import os
 import random
 import re
 import shutil
-from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -12,20 +11,19 @@ import pytest
 
 from ebpfprof.binary.elf import Elf
 from ebpfprof.events import gather_singly
-from ebpfprof.runtimes.beam import machine_code
+from ebpfprof.runtimes.beam import arm64, x86_64
 from ebpfprof.runtimes.beam.modules import Modules, VmData
 from ebpfprof.runtimes.context import RuntimeContext
 
+from support.beam import CASES, SOURCE, assert_exact, own_frames
 from support.jits import in_container, record_all_threads, replayed, spawn_jit
 from support.profiler import Profiler, process_cpu_ms, wait_until
 from support.profiles import THREAD
 from support.runtimes import conda, matrix
-from support.tools import PROGRAMS, compile_program, run, tool
+from support.tools import compile_program, run, tool
 
 pytestmark = pytest.mark.live
 
-SOURCE = PROGRAMS / "beam" / "chain.erl"
-CASES = ["calls", "garbage", "builtins", "throws", "deep", "nif", "dirty"]
 RELEASES = ["debian", "26", "27", "28", "29", "29-stripped"]
 each_release = pytest.mark.parametrize("release", matrix(*RELEASES, default=["debian", "29"]))
 
@@ -76,32 +74,6 @@ def record_cpu_time(profiler, pid, ms, *options):
     wait_until(lambda: process_cpu_ms(pid) >= goal)
     process.terminate()
     return profiler.finish(process)
-
-
-def own_frames(stack):
-    """Without their module and arity, and with recursion counted once."""
-    names = [match[1] for name in stack.user if (match := re.fullmatch(r"chain:(\w+)/\d", name))]
-    return [name for n, name in enumerate(names) if name != "deep" or names[n - 1] != name]
-
-
-def misplaced(recorded):
-    """The samples in which some a_b is not called by a, and the number of all in Erlang."""
-    wrong, total = Counter(), 0
-    for stack in recorded.stacks:
-        chain, outcome = own_frames(stack), stack.labels["unwind"]
-        if chain or outcome not in ("complete", "kernel-only"):
-            total += stack.samples
-            callers = [name.rpartition("_")[0] or "run" for name in chain[1:]]
-            is_rooted = stack.user[:2] == THREAD and chain[:1] == ["run"]
-            if outcome != "complete" or not is_rooted or callers != chain[:-1]:
-                wrong[outcome, *chain, "|", *stack.user[-2:]] += stack.samples
-    return wrong, total
-
-
-def assert_exact(recorded, at_least=500):
-    wrong, total = misplaced(recorded)
-    assert total >= at_least
-    assert wrong.total() <= 0.01 * total, wrong
 
 
 @pytest.mark.parametrize("release", matrix(*RELEASES[:-1], default=["debian", "29"]))
@@ -284,9 +256,10 @@ def test_damaged_memory_raises_nothing(profiler, installed):
             for address in range(code + seed, code + (400 << 10), 8 << 10):
                 if module := modules.module_at(address):
                     lines.append(module.line_at(address, with_lines=True))
-                machine_code.frame_sizes(context.read(pid, address, 256))
+                for machine in (x86_64.MACHINE, arm64.MACHINE):
+                    machine.frame_sizes(context.read(pid, address, 255))
             modules.check_for_changes()
-            machine_code.find_process_main(context.read(pid, code, 1 << 16), code)
+            x86_64.MACHINE.find_process_main(context.read(pid, code, 1 << 16), code)
             named.append(len([line for line in lines if line]))
     assert named[0] > 30
     assert min(named) < named[0]

@@ -1,9 +1,9 @@
 """Finds the Erlang process that a scheduler runs. bpf/beam.h does the same for running threads."""
 
 from struct import Struct, unpack
-from typing import NamedTuple
 
 from ebpfprof.events import SECTION_BEAM_FRAMES, Sample
+from ebpfprof.runtimes.beam.machine import Machine
 from ebpfprof.runtimes.listing.lists import ListedFrame, pack_list
 from ebpfprof.runtimes.listing.reader import FrameReader, Memory
 
@@ -18,33 +18,23 @@ _PID_TAG = 3
 _PAGE_BYTES = 4096
 
 
-class Registers(NamedTuple):
-    """The registers of the JIT's code, and where glibc keeps the values of pthread keys."""
-
-    process: int
-    stack: int  # has the Erlang stack pointer, at least during most calls of C
-    sp: int
-    first_key: int  # from the thread pointer
-    keys: int
-
-
 class ProcessReader(FrameReader):
-    def __init__(self, registers: Registers, description: str) -> None:
+    def __init__(self, machine: Machine, description: str) -> None:
         super().__init__("beam", SECTION_BEAM_FRAMES, PATH, description)
-        self.registers = registers
+        self._machine = machine
 
     def layout(self) -> bytes:
-        registers = self.registers
+        machine = self._machine
         return _LAYOUT.pack(
-            *(registers.first_key, registers.keys),
-            *(registers.process, registers.stack, registers.sp),
+            *(machine.first_key, machine.keys),
+            *(machine.process_register, machine.stack_register, machine.arch.sp),
             *(_SCHEDULER_THREAD, _SCHEDULER_PROCESS, SAVED_SP, _BOUNDS[0], _BOUNDS[-1]),
         )
 
     def list_blocked(self, memory: Memory, sample: Sample, thread_pointer: int) -> bytes:
         """Lists no pieces, since the stack can be read from the process."""
         keys = memory.read(
-            thread_pointer + self.registers.first_key, self.registers.keys * _KEY_BYTES
+            thread_pointer + self._machine.first_key, self._machine.keys * _KEY_BYTES
         )
         for offset in range(0, len(keys), _KEY_BYTES):
             data = memory.word_in(keys, offset)

@@ -9,14 +9,21 @@ frames go directly inside it, and so between the scheduler and any NIF or BIF.
 from bisect import bisect_right
 from typing import Final
 
-from ebpfprof.arch.x86_64 import RBP, RIP, X86_64
 from ebpfprof.events import MAX_TIME_NS, SECTION_MEMORY, SECTION_THREAD_POINTER, MemoryChunk, Sample
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64, read_i64_le, vec
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, CodeMapping
 from ebpfprof.profile.model import Function, Line
-from ebpfprof.runtimes.beam import machine_code
+from ebpfprof.runtimes.beam import arm64, x86_64
+from ebpfprof.runtimes.beam.machine import (
+    BYTES_BEFORE_CALL,
+    BYTES_OF_VENEER,
+    RETURN_ADDRESS_IN_REGISTER,
+    FrameSizes,
+    Machine,
+    ProcessMain,
+)
 from ebpfprof.runtimes.beam.modules import FUNCTION_HEAD_BYTES, Module, Modules, VmData
 from ebpfprof.runtimes.beam.processes import PATH, ProcessReader
 from ebpfprof.runtimes.context import Attach, RuntimeContext, Warn
@@ -45,6 +52,7 @@ from ebpfprof.unwind.rule import Rule, ending_rule
 from ebpfprof.unwind.runtime import FrameCursor, Runtime
 from ebpfprof.unwind.sites import ImageSites, Site
 
+_MACHINES: Final = {each.arch.elf_machine: each for each in (x86_64.MACHINE, arm64.MACHINE)}
 _REMEDY: Final = "Erlang's tprof and eprof show its functions"
 _UNKNOWN_VM: Final = "its Erlang VM has tables or code that ebpfprof does not know"
 _DIRTY_SYMBOLS: Final = ["erts_dirty_process_main", "erts_schedule"]
@@ -58,6 +66,9 @@ _MAX_FUNCTION_BYTES: Final = 1 << 20
 _MAX_BLOCKED_STACK_BYTES: Final = 512 << 10
 _START_NS: Final = 1_000_000_000
 _MAX_CACHED: Final = 1 << 16
+_MAX_NATIVE_CALLERS: Final = 16
+_NOT_YET_KNOWN: Final[i64] = -1  # the size of the innermost Erlang frame
+_MAX_SAVED_LINKS: Final = 4
 _MAX_SCHEDULERS: Final = 2048
 
 # What the scheduler was doing.
@@ -76,7 +87,8 @@ def detect(image: Image, warn: Warn) -> Attach | None:
         interpreter = FunctionSet(image.path, bounds or WHOLE_FILE)
         cause = f"it runs {data.name} without the JIT"
         return attach_unsupported(interpreter.covers, cause, _REMEDY)
-    if elf.machine != X86_64.elf_machine:
+    machine = _MACHINES.get(elf.machine)
+    if machine is None:
         return attach_unsupported(is_generated, "Erlang is not read on this CPU", _REMEDY)
     if not data.table_names:
         return attach_unsupported(is_generated, _UNKNOWN_VM, _REMEDY)
@@ -84,8 +96,8 @@ def detect(image: Image, warn: Warn) -> Attach | None:
         f"{data.name} with its JIT. Stacks show the functions and lines of the running Erlang or "
         "Elixir process, between the scheduler's native frames and those of any NIF or BIF."
     )
-    file = RuntimeFile(image, elf, ProcessReader(machine_code.REGISTERS, description))
-    build = _Build(image.path, data, symbol_bounds(elf, _DIRTY_SYMBOLS))
+    file = RuntimeFile(image, elf, ProcessReader(machine, description))
+    build = _Build(image.path, machine, data, symbol_bounds(elf, _DIRTY_SYMBOLS))
 
     def attach(context: RuntimeContext, space: AddressSpace, mapping: CodeMapping) -> Runtime:
         return BeamRuntime(file.lister(context, space, mapping), build, space)
@@ -94,8 +106,11 @@ def detect(image: Image, warn: Warn) -> Attach | None:
 
 
 class _Build:
-    def __init__(self, path: str, data: VmData, symbols: dict[str, tuple[int, int]]) -> None:
+    def __init__(
+        self, path: str, machine: Machine, data: VmData, symbols: dict[str, tuple[int, int]]
+    ) -> None:
         self.path = path
+        self.machine = machine
         self.data = data
         self.has_symbols = len(symbols) == len(_DIRTY_SYMBOLS)
         main, schedule = ([symbols[name]] if name in symbols else [] for name in _DIRTY_SYMBOLS)
@@ -108,6 +123,13 @@ class BeamRuntime(Runtime):
         context = self._context = lister.context
         self._lister = lister
         self._build = build
+        machine = self._machine = build.machine
+        self._scheduler_register: i64 = machine.scheduler_register
+        self._process_register: i64 = machine.process_register
+        self._stack_register: i64 = machine.stack_register
+        self._frame_pointer: i64 = machine.arch.frame_records[0][0].base
+        self._return_register: i64 = machine.arch.return_register
+        self._has_link_register = machine.arch.return_register != machine.arch.pc
         self._space = space
         self._pid = lister.pid
         self._modules = Modules(context, lister.pid, lister.bias, build.data)
@@ -118,7 +140,7 @@ class BeamRuntime(Runtime):
         )
         self._main_site = self._site_of(Line(Function("process_main", "process_main"), 0))
         self._unnamed_site = self._site_of(Line(UNNAMED, 0))
-        self._main: machine_code.ProcessMain | None = None
+        self._main: ProcessMain | None = None
         self._checked_at = -1  # what has been read is valid for the samples up to this time
         self._searched_at = -1
         self._first_failure = 0
@@ -129,7 +151,7 @@ class BeamRuntime(Runtime):
         self._callers: dict[int, tuple[Rule, MemoryChunk]] = {}  # of process_main, by scheduler
         self._sites: IntMap[Site] = IntMap()  # by an address inside the instruction
         self._by_line: dict[Line, Site] = {}
-        self._frame_sizes: dict[int, tuple[list[int], list[int]]] = {}  # by function
+        self._frame_sizes: dict[int, FrameSizes] = {}  # by function
         self._keeps_sp: dict[int, bool] = {}
         self._exit_address: i64 = 0  # where the first function of every process returns to
         # Of the current sample.
@@ -138,6 +160,8 @@ class BeamRuntime(Runtime):
         self._sp: i64 = 0
         self._kept_sp: i64 = 0
         self._process: i64 = 0  # 0 if its register is not known
+        self._link: i64 = 0  # the link register, at an interrupted PC
+        self._saved_links: list[int] = []  # what shared code has saved on the scheduler's stack
         self._missing: MissingFrames | None = None
 
     def describe(self) -> str:
@@ -157,19 +181,18 @@ class BeamRuntime(Runtime):
         # A NIF's own JIT has other memory.
         if not self._code_start <= cursor.pc < self._code_end:
             return None
-        registers, numbers = cursor.registers, machine_code.REGISTERS
         self._pc = cursor.pc if cursor.is_interrupted else cursor.pc - 1
         self._state = _SCHEDULING if main.start <= int(self._pc) < main.end else _IN_ERLANG
         self._sp = cursor.sp
-        self._kept_sp = registers.values[numbers.stack] if registers.has(numbers.stack) else i64(0)
-        has_process = registers.has(numbers.process)
-        self._process = registers.values[numbers.process] if has_process else i64(0)
+        self._kept_sp = _value_of(cursor, self._stack_register)
+        self._process = _value_of(cursor, self._process_register)
+        if self._has_link_register:
+            self._find_links(cursor)
         return self._main_site
 
     def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:
         """The callers of process_main never change, so they are read once for each scheduler."""
-        number, main = machine_code.SCHEDULER_REGISTER, self._main
-        scheduler = cursor.registers.values[number] if cursor.registers.has(number) else i64(0)
+        scheduler, main = _value_of(cursor, self._scheduler_register), self._main
         if main is None or not 0 < scheduler < ADDRESS_LIMIT:
             return _NO_CALLER
         found = self._callers.get(scheduler) or self._find_caller(scheduler, main, cursor)
@@ -209,6 +232,17 @@ class BeamRuntime(Runtime):
     def missing_frames_in(self, sample: Sample, frame_list: FrameList) -> MissingFrames | None:
         return self._missing
 
+    def _find_links(self, cursor: FrameCursor) -> None:
+        """Shared code keeps its return address in a register, or in a frame record."""
+        self._link = _value_of(cursor, self._return_register) if cursor.is_interrupted else i64(0)
+        links: list[int] = []
+        self._saved_links = links
+        record, stack = _value_of(cursor, self._frame_pointer), cursor.stack
+        top = _value_of(cursor, self._scheduler_register)
+        while 0 < record < top < ADDRESS_LIMIT and len(links) < _MAX_SAVED_LINKS:
+            links.append(stack.word(record + 8) if stack.has_word(record + 8) else i64(0))
+            record = stack.word(record) if stack.has_word(record) else i64(0)
+
     def _why_not_found(self, sample: Sample) -> MissingFrames:
         """The VM may still be starting, or may have ended before it was first read."""
         self._first_failure = self._first_failure or int(sample.time)
@@ -237,52 +271,71 @@ class BeamRuntime(Runtime):
         start, end = field(listed, HEAD_BYTES + ADDRESS), field(listed, HEAD_BYTES + POSITION)
         at = field(listed, DETAILS + 8)
         is_end_known = start != at
-        innermost: i64 = 0  # an address in the first function, until its frame has been skipped
+        frame_size = _NOT_YET_KNOWN
+        duplicate: i64 = 0
         if state == _IN_ERLANG:
             if start <= self._sp <= end:
                 at = self._sp
-            elif self._is_sp_in_register():
+            elif start <= self._kept_sp <= end and self._is_sp_in_register():
                 at = self._kept_sp
-            is_other_process = self._process != 0 and self._process != field(listed, DETAILS)
-            if is_other_process or not start <= at <= end or at % 8:
+            if self._process not in (0, field(listed, DETAILS)) or at % 8:
                 return Outcome.RUNTIME_UNREADABLE
-            site = self._site_at(self._pc, sample)
-            if site is not HIDDEN:
-                merged.add_runtime_site(site, sp)
-                innermost = self._pc
-        is_first = innermost == 0
+            frame_size = self._add_frame(merged, self._pc + 1, sp)
+            if frame_size == _NOT_YET_KNOWN:
+                for link in self._saved_links or [int(self._link)]:
+                    if frame_size == _NOT_YET_KNOWN:
+                        frame_size, duplicate = self._add_frame(merged, link, sp), link
+            elif frame_size == RETURN_ADDRESS_IN_REGISTER:
+                self._add_frame(merged, self._link, sp)
+
         for chunk in self._stack_of(sample, at, end):
             data, to_offset = chunk.data, chunk.start - chunk.address
             last = min(chunk.address + chunk.size, end) - 8
             if at < chunk.address:
                 return Outcome.RUNTIME_UNREADABLE
             while at <= last:
-                if innermost:
-                    at += self._frame_size(innermost, data, at + to_offset, last + to_offset)
-                    innermost = 0
                 word = read_i64_le(data, at + to_offset)
-                at += 8
-                if not self._code_start < word < self._code_end:
+                if duplicate:  # shared code may have just pushed it
+                    at, duplicate = at + 8 if word == duplicate else at, 0
                     continue
-                site = self._site_at(word - 1, sample)
+                if frame_size > 0:
+                    # A new frame has old return addresses, until its variables are set.
+                    above = at + frame_size
+                    if above > last or self._is_code(read_i64_le(data, above + to_offset)):
+                        at = min(above, end - 8)
+                    frame_size = 0
+                    continue
+                at += 8
+                if not self._is_code(word):
+                    continue
+                if merged.count >= MAX_FRAMES - _MAX_NATIVE_CALLERS:
+                    return Outcome.TOO_DEEP
+                site = self._site_at(word - 1)
                 if site is HIDDEN:
                     if is_end_known and at == end:
                         self._exit_address = word
                     elif word == self._exit_address:
                         return Outcome.COMPLETE
                     continue
-                if merged.count >= MAX_FRAMES - 16:
-                    return Outcome.TOO_DEEP
                 merged.add_runtime_site(site, sp)
-                if is_first:
-                    is_first, innermost = False, word - 1
+                if frame_size == _NOT_YET_KNOWN:
+                    frame_size = self._frame_size(word - 1)
         if is_end_known and at >= end:
             return Outcome.COMPLETE
         piece = len(listed) - FRAME_BYTES
-        is_cut = is_end_known and at == field(listed, piece + ADDRESS) + field(
-            listed, piece + POSITION
-        )
-        return Outcome.COPY_LIMIT if is_cut else Outcome.RUNTIME_UNREADABLE
+        is_cut = at == field(listed, piece + ADDRESS) + field(listed, piece + POSITION)
+        return Outcome.COPY_LIMIT if is_cut and is_end_known else Outcome.RUNTIME_UNREADABLE
+
+    def _add_frame(self, merged: FrameListBuilder, return_address: i64, sp: i64) -> i64:
+        """Returns the size of its frame, or _NOT_YET_KNOWN if it is no Erlang function."""
+        site = self._site_at(return_address - 1) if self._is_code(return_address) else HIDDEN
+        if site is HIDDEN:
+            return _NOT_YET_KNOWN
+        merged.add_runtime_site(site, sp)
+        return self._frame_size(return_address - 1)
+
+    def _is_code(self, word: i64) -> bool:
+        return self._code_start < word < self._code_end
 
     def _stack_of(self, sample: Sample, low: i64, end: i64) -> list[MemoryChunk]:
         if sample.section(SECTION_THREAD_POINTER):
@@ -294,8 +347,7 @@ class BeamRuntime(Runtime):
             if each.tag == SECTION_MEMORY and 0 < each.address < end
         ]
 
-    def _frame_size(self, address: i64, stack: bytes, offset: i64, last: i64) -> i64:
-        """Of the innermost function. 0 unless a return address lies just above that frame."""
+    def _frame_size(self, address: i64) -> i64:
         module = self._modules.module_at(address)
         if module is None:
             return 0
@@ -307,24 +359,24 @@ class BeamRuntime(Runtime):
             if len(self._frame_sizes) == _MAX_CACHED:
                 self._frame_sizes = {}
             code = self._context.read(self._pid, start, length)
-            known = self._frame_sizes[start] = machine_code.frame_sizes(code)
+            known = self._frame_sizes[start] = self._machine.frame_sizes(code)
         size = known[1][max(0, bisect_right(known[0], int(address) - start) - 1)]
-        if not 0 < size <= int(last - offset) or size % 8:
-            return 0
-        return size if self._code_start < read_i64_le(stack, offset + size) < self._code_end else 0
+        return size if RETURN_ADDRESS_IN_REGISTER <= size < 1 << 20 and size % 8 == 0 else 0
 
     def _is_sp_in_register(self) -> bool:
-        pc, size = int(self._pc), machine_code.BYTES_BEFORE_CALL
+        pc, size, test = int(self._pc), BYTES_BEFORE_CALL, self._machine.keeps_sp_in_register
+        if test is None:
+            return True
         if pc not in self._keeps_sp:
             code = self._context.read(self._pid, pc - size, size)
-            if not code:  # the VM has ended, and rbp is the more common
+            if not code:  # the VM has ended
                 return False
             if len(self._keeps_sp) == _MAX_CACHED:
                 self._keeps_sp = {}
-            self._keeps_sp[pc] = machine_code.keeps_sp_in_register(code)
+            self._keeps_sp[pc] = test(code)
         return self._keeps_sp[pc]
 
-    def _site_at(self, address: i64, sample: Sample) -> Site:
+    def _site_at(self, address: i64) -> Site:
         """HIDDEN for the code that all modules share, and for what is no instruction."""
         site = self._sites.get(address)
         if site is not None:
@@ -351,6 +403,9 @@ class BeamRuntime(Runtime):
     def _site_in(self, module: Module, address: int) -> Site | None:
         # Tracing puts the address of a function's head on the stack.
         if 8 <= address - module.bounds[module.index_of(address)] < FUNCTION_HEAD_BYTES - 1:
+            return HIDDEN
+        is_veneer = self._machine.is_veneer
+        if is_veneer and is_veneer(self._context.read(self._pid, address, BYTES_OF_VENEER)):
             return HIDDEN
         line = module.line_at(address, self._context.with_lines)
         if line is None:
@@ -381,26 +436,30 @@ class BeamRuntime(Runtime):
         if own:
             self._code_start, self._code_end = own[0].start, own[-1].end
 
-    def _find_process_main(self) -> machine_code.ProcessMain | None:
+    def _find_process_main(self) -> ProcessMain | None:
         if self._searched_at == self._checked_at:
             return None
         self._searched_at = self._checked_at
         for mapping in self._code[-16:]:
             size = min(int(mapping.end - mapping.start), _SEARCHED_CODE_BYTES)
             code = self._context.read(self._pid, mapping.start, size)
-            self._main = self._main or machine_code.find_process_main(code, mapping.start)
+            self._main = self._main or self._machine.find_process_main(code, mapping.start)
         self._find_bounds()
         return self._main
 
     def _find_caller(
-        self, scheduler: int, main: machine_code.ProcessMain, cursor: FrameCursor
+        self, scheduler: int, main: ProcessMain, cursor: FrameCursor
     ) -> tuple[Rule, MemoryChunk] | None:
         """Alignment hides the size of process_main's frame, so a few slots are tried."""
-        start = scheduler + main.return_slots.start - 8
+        start = scheduler + main.return_slots().start - 8
         data = b""
         for size in range(_SCHEDULER_TOP_BYTES, 0, -1024):  # the stack's mapping ends soon
             data = data or self._context.read(self._pid, start, size)
-        for slot in reversed(main.return_slots) if data else []:
+        slots = list(main.return_slots()) if data else []
+        # Old return addresses lie under the true one, and its caller's own may lie just above it.
+        # On arm64, the true one is in a frame record that points at the next word.
+        linked = [n for n in slots if _word_in(data, n - slots[0]) == scheduler + n + 8]
+        for slot in linked + slots[::-1]:
             word = read_i64_le(data, scheduler + slot - start)
             mapping = cursor.space.find(word - 1) if word > 0 else None
             if mapping is None or mapping.origin.path != self._build.path:
@@ -409,14 +468,24 @@ class BeamRuntime(Runtime):
                 word + mapping.to_offset
             ):
                 rule = Rule("beam")
-                rule.base, rule.size = machine_code.SCHEDULER_REGISTER, slot + 8
-                rule.saved, rule.return_register = vec[i64]([RIP, -8, RBP, -16]), RIP
+                rule.base, rule.size = self._scheduler_register, slot + 8
+                rule.return_register = self._return_register
+                rule.saved = vec[i64]([self._return_register, -8, self._frame_pointer, -16])
                 rule.switches_stacks = True
                 if len(self._callers) == _MAX_SCHEDULERS:
                     self._callers = {}
                 found = self._callers[scheduler] = rule, MemoryChunk(start, data)
                 return found
         return None
+
+
+def _word_in(data: bytes, offset: int) -> int:
+    return int.from_bytes(data[offset : offset + 8], "little")
+
+
+def _value_of(cursor: FrameCursor, register: i64) -> i64:
+    """0 if it is not known."""
+    return cursor.registers.values[register] if cursor.registers.has(register) else i64(0)
 
 
 def _is_jit_memory(path: str) -> bool:
