@@ -52,7 +52,6 @@ class RuleFinder:
         self._image = image
         self._arch = arch
         self.enabled = enabled
-        self._is_greenlet = "greenlet." in image.path and greenlets.is_module(image.path)
         self._confirmed: dict[int, FrameLayout] = {}  # EHABI layouts, by function start
         self.runtime_method = _runtime_method(image.tables, arch, enabled)
         self._dwarf = DwarfMethod(arch) if "dwarf" in enabled else None
@@ -61,6 +60,10 @@ class RuleFinder:
             if image.tables and "code" in enabled
             else None
         )
+        self._greenlets: greenlets.GreenletRoots | None = None
+        is_greenlet = "greenlet." in image.path and greenlets.is_module(image.path)
+        if is_greenlet and image.tables and self._code:
+            self._greenlets = greenlets.GreenletRoots(arch, image.tables, self._code)
 
     def analyzer(self) -> "FrameAnalyzer | None":
         return self._code.analyzer if self._code else None
@@ -70,6 +73,8 @@ class RuleFinder:
         rule = self._from_runtime(pc, True, failures)
         if rule is not None:
             return rule
+        if self._greenlets is not None and not thumb_bit and self._greenlets.covers(pc):
+            return ending_rule(Outcome.COMPLETE)
         rule = self._from_dwarf(pc, failures)
         if rule is None and self._code and (stub := self._code.stub_layout(pc | thumb_bit)):
             return layout_rule("code", stub, self._arch)
@@ -98,7 +103,7 @@ class RuleFinder:
             return rule, False
         # A call can be a function's last instruction, so look up the byte before.
         rule, tables = self._from_dwarf(address - 1, failures), self._image.tables
-        if self._is_greenlet and self._is_greenlet_root(address | thumb_bit):
+        if self._greenlets is not None and not thumb_bit and self._greenlets.covers(address - 1):
             return ending_rule(Outcome.COMPLETE), False
         # Before a trampoline, however, that byte may belong to another function.
         if tables and (rule is None or rule.is_signal_frame or _is_at_fde_edge(tables, address)):
@@ -132,13 +137,6 @@ class RuleFinder:
         """For an interrupted PC."""
         layout = self._code.layout_at(pc, True) if self._code else None
         return layout is not None and (layout.base, layout.size) == (by_table.base, by_table.size)
-
-    def _is_greenlet_root(self, return_address: int) -> bool:
-        tables, analyzer = self._image.tables, self.analyzer()
-        if tables is None or analyzer is None:
-            return False
-        callees = analyzer.code.call_before(return_address).targets
-        return any(greenlets.runs_greenlet(self._arch, tables.elf, each) for each in callees)
 
     def _is_called_by_return(self, tables: ElfTables, address: int, thumb_bit: int) -> bool:
         """Whether a return address is the start of a function, and no call precedes it."""

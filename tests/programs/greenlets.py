@@ -1,4 +1,4 @@
-"""Two greenlets that start at different depths, and take turns."""
+"""Two greenlets that start at different depths, and take turns. Others end at once."""
 
 import time
 
@@ -30,3 +30,5 @@ print("ready", flush=True)
 while time.process_time() < 60:
     for each in tasks:
         each.switch()
+    for _ in range(100):
+        greenlet(int).switch()

@@ -42,6 +42,16 @@ def test_an_unknown_jit_has_its_native_callers(profiler, silent_jit, case, calle
     assert replayed(profiler.folder).chains() == recorded.chains()
 
 
+def test_a_regular_expression_that_pcre_has_compiled(profiler, tmp_path):
+    """Its subroutine for a back reference moves its return address."""
+    (tmp_path / "text").write_text(("a" * 150 + "b c\n") * 100_000)
+    target = profiler.spawn("grep", "-cP", r"(a+)a*\1\1 ", "text")
+    let_spin(target.pid, 30)
+    recorded = profiler.record_spinning(target.pid)
+    stacks = recorded.through("__libc_start_main")
+    assert share(recorded, [stack for stack in stacks if GENERATED in stack.user]) >= 0.98
+
+
 def test_unclear_code_gets_no_caller_rather_than_a_wrong_one(profiler, silent_jit):
     recorded = profiler.record_spinning(profiler.spawn_ready(silent_jit, "unclear").pid)
     recorded.assert_chain(UNNAMED[0], GENERATED, "leaf", outcome="no-jit-map")
@@ -83,11 +93,14 @@ def test_another_bad_return_address_is_no_root(profiler, build):
 
 def test_a_greenlet_has_no_frames_of_the_one_that_started_it(profiler):
     target = profiler.spawn_ready("/usr/bin/python3", PROGRAMS / "greenlets.py")
-    stacks = profiler.record_spinning(target.pid).through("burn")
+    recorded = profiler.record_spinning(target.pid, ms=300)
+    root = "greenlet::UserGreenlet::inner_bootstrap"
+    assert not [stack for stack in recorded.through(root) if "_start" in stack.user]
+    stacks = recorded.through("burn")
     assert sum(stack.samples for stack in stacks) > 100
     assert {stack.labels["unwind"] for stack in stacks} == {"complete"}
     [callers] = {stack.user[: stack.user.index("burn")] for stack in stacks}
-    assert (callers[0], callers[-1]) == ("greenlet::UserGreenlet::inner_bootstrap", "task")
+    assert (callers[0], callers[-1]) == (root, "task")
 
 
 @pytest.mark.parametrize("case", ["part", "all"])

@@ -126,6 +126,8 @@ class _X86Decoder:
                 return (Load(scratch, *slot), *self._push(scratch))
             return self._push(self._whole.get(first, OTHER))
         if name in ("pop", "popfd", "popfq"):
+            if slot := self._memory(first):
+                return (*self._pop(scratch), Store(scratch, *slot))
             return self._pop(self._whole.get(first, OTHER))
         if name == "leave":
             [frame_pointer] = self.convention.frame_pointers

@@ -87,8 +87,11 @@ def _exit(machine: MachineState) -> ExitLayout | None:
         return None
     if top.origin == convention.sp and top.offset < 0:
         return None
-    if any(slot.origin != top.origin or slot.offset >= top.offset for slot in slots.values()):
-        return None
+    # A subroutine may move its return address into its caller's frame, as PCRE's JIT does.
+    movable = convention.return_register if convention.call_pushes else None
+    for register, slot in slots.items():
+        if slot.origin != top.origin or (slot.offset >= top.offset and register != movable):
+            return None
     saved = tuple((register, slot.offset - top.offset) for register, slot in slots.items())
     layout = FrameLayout(top.origin, top.offset, saved, return_register=return_register)
     unsaved = _stored_elsewhere(machine, slots)
