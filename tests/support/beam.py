@@ -10,8 +10,9 @@ CASES = ["calls", "garbage", "builtins", "throws", "deep", "nif", "dirty"]
 
 
 def own_frames(stack):
-    """Without their module and arity, and with recursion counted once."""
-    names = [match[1] for name in stack.user if (match := re.fullmatch(r"chain:(\w+)/\d", name))]
+    """Without their module and arity, or the stubs of NIFs. Recursion is counted once."""
+    matches = [re.fullmatch(r"chain:(?!native_)(\w+)/\d", name) for name in stack.user]
+    names = [match[1] for match in matches if match]
     return [name for n, name in enumerate(names) if name != "deep" or names[n - 1] != name]
 
 

@@ -165,20 +165,21 @@ class JitRuntime(Runtime):
         self.rule: Rule | None = None  # for the current frame, if its site's does not apply
         self._with_sites: list[JitCode] = []
         self._site_count = 0
+        self._has_had_frames = False
         self._unlisted: dict[int, _UnlistedCode] = {}  # by address
         self._reads = self._failed_reads = 0  # of instructions, for the rule being made
         self._file_updates = 0
         self._renaming_due = 0
 
     def describe(self) -> str:
-        if self._owns_generated_code:
+        """Nothing until a frame is its own, since another runtime may name all generated code."""
+        if self._owns_generated_code or not self._has_had_frames:
             return ""
-        self._files.catch_up(self._context.clock())
         if self.has_files():
             return "A JIT compiler with a perf map or a jitdump, which names its frames."
         return (
-            "Executable memory that no perf map or jitdump describes. Unless another runtime names "
-            "the code there, its frames have no names, but their native callers are found."
+            "A JIT compiler that writes no perf map or jitdump. Its frames have no names, but "
+            "their native callers are found."
         )
 
     def handles(self, sites: ImageSites) -> bool:
@@ -191,6 +192,7 @@ class JitRuntime(Runtime):
         cursor.repeatable_until = min(cursor.sample.time, MAX_TIME_NS) + _REUSE_NS
         if cursor.sites.image.elf is not None:
             return self._dialect.site_in_elf(cursor, self)
+        self._has_had_frames = True
         address = cursor.pc if cursor.is_interrupted else cursor.pc - 1
         if code := self.code_at(address, cursor):
             site = self.site_in(code, address, cursor)
