@@ -55,7 +55,7 @@ from ebpfprof.unwind.sites import ImageSites, Site
 _MACHINES: Final = {each.arch.elf_machine: each for each in (x86_64.MACHINE, arm64.MACHINE)}
 _REMEDY: Final = "Erlang's tprof and eprof show its functions"
 _UNKNOWN_VM: Final = "its Erlang VM has tables or code that ebpfprof does not know"
-_DIRTY_SYMBOLS: Final = ["erts_dirty_process_main", "erts_schedule"]
+_DIRTY_SYMBOLS: Final = ["erts_dirty_process_main", "erts_schedule", "erts_call_dirty_nif"]
 _LATE: Final = MissingFrames(Outcome.RUNTIME_LATE)
 _NO_CALLER: Final = ending_rule(Outcome.RUNTIME_UNREADABLE)
 _RULE: Final = Rule("beam")
@@ -113,9 +113,12 @@ class _Build:
         self.machine = machine
         self.data = data
         self.has_symbols = len(symbols) == len(_DIRTY_SYMBOLS)
-        main, schedule = ([symbols[name]] if name in symbols else [] for name in _DIRTY_SYMBOLS)
+        main, schedule, nif = (
+            [symbols[name]] if name in symbols else [] for name in _DIRTY_SYMBOLS
+        )
         self.dirty_main = FunctionSet(path, main)  # runs long NIFs and garbage collections
         self.schedule = FunctionSet(path, schedule)
+        self.call_nif = FunctionSet(path, nif)
 
 
 class BeamRuntime(Runtime):
@@ -175,9 +178,9 @@ class BeamRuntime(Runtime):
             return None
         self._catch_up(cursor.sample)
         main = self._main or self._find_process_main()
-        if main is None:
+        if main is None:  # a perf map may still name the code
             cursor.mark(self._why_not_found(cursor.sample))
-            return self._unnamed_site
+            return None
         # A NIF's own JIT has other memory.
         if not self._code_start <= cursor.pc < self._code_end:
             return None
@@ -217,8 +220,9 @@ class BeamRuntime(Runtime):
         if not listed:
             self._missing = _LATE
             return None
-        if len(listed) < HEAD_BYTES + FRAME_BYTES and state == _NO_JIT_FRAME:
-            return None  # a dirty scheduler without work
+        is_dirty_and_idle = state == _NO_JIT_FRAME and len(listed) < HEAD_BYTES + FRAME_BYTES
+        if is_dirty_and_idle and not self._build.call_nif.covers(frame_list.site(index - 1)):
+            return None
         if not ((self._main or self._find_process_main()) and self._modules.are_found()):
             self._missing = self._why_not_found(sample)
             return None

@@ -173,14 +173,9 @@ class JitRuntime(Runtime):
 
     def describe(self) -> str:
         """Nothing until a frame is its own, since another runtime may name all generated code."""
-        if self._owns_generated_code or not self._has_had_frames:
+        if self._owns_generated_code or not (self._has_had_frames and self.has_files()):
             return ""
-        if self.has_files():
-            return "A JIT compiler with a perf map or a jitdump, which names its frames."
-        return (
-            "A JIT compiler that writes no perf map or jitdump. Its frames have no names, but "
-            "their native callers are found."
-        )
+        return "A JIT compiler with a perf map or a jitdump, which names its frames."
 
     def handles(self, sites: ImageSites) -> bool:
         return sites.image.elf is None or self._dialect.has_builtins_in(sites.image)
