@@ -103,7 +103,14 @@ class TestEachBuild:
         assert_php_chain(recorded, MAIN, *own("deep") * 151, SPIN)
         destructor = ["gc_collect_cycles", *own("Cycle::__destruct")]
         assert_php_chain(recorded, MAIN, *own("garbage"), *destructor, SPIN)
-        assert_php_chain(recorded, MAIN, *own("patterns"), "preg_match_all", "[regular expression]")
+
+    def test_a_regular_expression_and_its_subroutines(self, recording, build):
+        recorded, pattern = recording(build), "[regular expression]"
+        stacks = recorded.through(pattern)
+        found = {tuple(dict.fromkeys(php_frames(recorded, stack))) for stack in stacks}
+        assert found == {(MAIN, *own("patterns"), "preg_match_all", pattern)}
+        whole = sum(stack.samples for stack in stacks if stack.labels["unwind"] == "complete")
+        assert whole >= max(30, 0.7 * recorded.samples("preg_match_all"))
 
     def test_a_closure_is_named_by_its_place(self, recording, build):
         place = "Shop\\closures()" if build.startswith("8.5") else SCRIPT.name

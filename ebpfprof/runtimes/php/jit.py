@@ -34,8 +34,10 @@ _CALLERS: Final = (
 
 
 def return_address_by(rule: Rule, cursor: FrameCursor) -> i64:
-    """What the rule would find on the stack, or 0."""
+    """What the rule would find, or 0."""
     registers, stack, saved = cursor.registers, cursor.stack, rule.saved
+    if rule.leaves_return_address_in(rule.return_register) and registers.has(rule.return_register):
+        return registers.values[rule.return_register] & _ADDRESS_MASK
     base = registers.values[rule.base] if registers.has(rule.base) else i64(0)
     if 0 < base < ADDRESS_LIMIT:
         for index in range(0, len(saved), 2):
