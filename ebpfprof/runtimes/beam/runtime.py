@@ -113,9 +113,7 @@ class _Build:
         self.machine = machine
         self.data = data
         self.has_symbols = len(symbols) == len(_DIRTY_SYMBOLS)
-        main, schedule, nif = (
-            [symbols[name]] if name in symbols else [] for name in _DIRTY_SYMBOLS
-        )
+        main, schedule, nif = [[symbols[n]] if n in symbols else [] for n in _DIRTY_SYMBOLS]
         self.dirty_main = FunctionSet(path, main)  # runs long NIFs and garbage collections
         self.schedule = FunctionSet(path, schedule)
         self.call_nif = FunctionSet(path, nif)
