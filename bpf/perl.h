@@ -172,19 +172,19 @@ INLINE enum step perl_find_interpreter(struct slot *slot, struct walk *walk, str
 
 INLINE enum step perl_list(struct walk *walk, struct perl_walk *own, u64 code, u64 old_statement)
 {
-	u64 hash = mix(walk->salt, code), statement = own->statement, file;
+	u64 hash = mix(walk->salt, code), statement = own->statement;
+	u64 file = read_user_word(statement + COP_FILE), line = (u32)read_user_word(statement + COP_LINE);
 
+	if (!perl_layout(walk)->first_interpreter) /* a glob, whose name is "_<" and the file's */
+		file = read_user_word(read_user_word(file) + GV_NAME) + HEK_TEXT + 2;
 	if (code > PERL_SORT_BLOCK) {
 		hash += perl_sub_name(0, walk, code);
-		file = head_word(walk, CV_FILE);
-	} else {
-		file = read_user_word(statement + COP_FILE);
-		if (!perl_layout(walk)->first_interpreter) /* a glob, whose name is "_<" and the file's */
-			file = read_user_word(read_user_word(file) + GV_NAME) + HEK_TEXT + 2;
+		if (statement == old_statement) { /* until its first statement, a sub has its caller's */
+			file = head_word(walk, CV_FILE);
+			line = 0;
+		}
 	}
 
-	/* Until its first statement, a sub has its caller's. */
-	u64 line = statement == old_statement ? 0 : (u32)read_user_word(statement + COP_LINE);
 	u64 length = read_user_string(walk->head, sizeof(walk->head), file) - 1;
 
 	if (length >= sizeof(walk->head))

@@ -155,6 +155,11 @@ INLINE void inherit_runtimes(u32 parent, u32 child)
 
 	if (process)
 		map_update(MAP_REF(runtimes), &child, process, 0);
-	else if (map_lookup(MAP_REF(runtimes), &child))
+
+	struct process_runtimes *inherited = map_lookup(MAP_REF(runtimes), &child);
+
+	if (inherited && !process)
 		map_delete(MAP_REF(runtimes), &child);
+	else if (inherited) /* siblings put different code at the same addresses */
+		inherited->salt = monotonic_ns() << 22 | child;
 }

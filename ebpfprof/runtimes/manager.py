@@ -34,10 +34,11 @@ class _ProcessRuntimes:
     def __init__(self, space: AddressSpace) -> None:
         self.space = space
         self.by_key: dict[_Key, Runtime] = {}
+        self.origins: dict[_Key, Mapped] = {}  # the mappings in which they were detected
         self.runtimes: list[Runtime] = []  # in the order of the detectors
 
-    def add(self, key: _Key, runtime: Runtime) -> None:
-        self.by_key[key] = runtime
+    def add(self, key: _Key, runtime: Runtime, origin: Mapped) -> None:
+        self.by_key[key], self.origins[key] = runtime, origin
         self.runtimes = [self.by_key[each] for each in sorted(self.by_key)]
 
 
@@ -81,6 +82,7 @@ class RuntimeManager:
             for runtime in self.of(event.pid):
                 runtime.on_mapped(event)
             if self._is_runtime_path(event.path):
+                self._follow_reload(space, event)
                 self.detect_in(space, space.find(event.start))
         elif isinstance(event, Forked) and event.parent != event.pid:
             self._inherit(space, self._by_pid.get(event.parent))
@@ -99,7 +101,7 @@ class RuntimeManager:
                 process = self._by_pid.get(space.pid)
                 key = (index, image.path if self._detectors[index].is_per_file else "")
                 if process is None or key not in process.by_key:
-                    self._add(space, key, attach(self._context, space, mapping))
+                    self._add(space, key, attach(self._context, space, mapping), mapping.origin)
         return len(self.of(space.pid)) > count
 
     def detect_in(self, space: AddressSpace, mapping: CodeMapping | None) -> None:
@@ -116,6 +118,18 @@ class RuntimeManager:
     def close(self) -> None:
         for pid in list(self._by_pid):
             self._close_process(pid)
+
+    def _follow_reload(self, space: AddressSpace, mapped: Mapped) -> None:
+        """After dlclose and dlopen, a runtime starts again at another address."""
+        process, mapping = self._by_pid.get(space.pid), space.find(mapped.start)
+        if process is None or mapping is None or not mapped.inode:
+            return
+        for key, old in list(process.origins.items()):
+            if _is_same_segment(old, mapped) and old.start != mapped.start:
+                attach = self._detect_in_image(space.image_of(mapping)).get(key[0])
+                if attach and self._detectors[key[0]].configures_bpf:
+                    process.by_key[key].close()
+                    self._add(space, key, attach(self._context, space, mapping), mapped)
 
     def _is_runtime_path(self, path: str) -> bool:
         """Cached, since every new process maps the same few files."""
@@ -146,18 +160,23 @@ class RuntimeManager:
         if parent is not None:
             for key, runtime in parent.by_key.items():
                 if inherited := runtime.forked(child.pid):
-                    self._add(child, key, inherited)
+                    self._add(child, key, inherited, parent.origins[key])
 
-    def _add(self, space: AddressSpace, key: _Key, runtime: Runtime) -> None:
+    def _add(self, space: AddressSpace, key: _Key, runtime: Runtime, origin: Mapped) -> None:
         if not self._processes.has(space.pid):  # no event would ever close it
             runtime.close()
             return
         if space.pid not in self._by_pid:
             self._by_pid[space.pid] = _ProcessRuntimes(space)
-        self._by_pid[space.pid].add(key, runtime)
+        self._by_pid[space.pid].add(key, runtime, origin)
         self._context.report_change()
         self._context.report_read()
 
     def _close_process(self, pid: int) -> None:
         for runtime in self._by_pid.pop(pid).runtimes:
             runtime.close()
+
+
+def _is_same_segment(one: Mapped, other: Mapped) -> bool:
+    has_same_size = one.end - one.start == other.end - other.start
+    return has_same_size and (one.path, one.file_offset) == (other.path, other.file_offset)

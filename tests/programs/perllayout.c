@@ -24,7 +24,6 @@ int main(void)
 	TELL(CV_STASH, XPVCV, xcv_stash);
 	TELL(CV_START, XPVCV, xcv_start_u);
 	TELL(CV_NAME, XPVCV, xcv_gv_u);
-	TELL(CV_FILE, XPVCV, xcv_file);
 	TELL(CV_FLAGS, XPVCV, xcv_flags);
 	TELL(AUX_NAME_COUNT, struct xpvhv_aux, xhv_name_count);
 	TELL(SV_TYPE, SV, sv_flags);

@@ -48,20 +48,22 @@ def write_loop(folder, name):
     (folder / "loop").write_text(f"for n in $(seq {SCRIPTS}); do {command}; done")
 
 
-def assert_have_frames(recorded):
+def assert_have_frames(recorded, hertz):
     """Of the samples in which the interpreter runs code, or whose stacks are incomplete."""
     counts = Counter()
     for stack in recorded.stacks:
         reason = stack.user[0] if stack.user and stack.user[0].startswith("[incomplete") else None
         if reason or any(frame.file.endswith("job") for frame in recorded.source(stack)):
             counts[reason] += stack.samples
-    assert counts[None] >= max(0.98 * counts.total(), SCRIPTS), counts
+    assert counts[None] >= 0.98 * counts.total(), counts
+    # Samples could also lack their frames without a reason.
+    assert counts[None] >= 0.8 * SCRIPTS * 0.03 * hertz, counts
 
 
 @pytest.mark.parametrize("name", matrix(*INTERPRETERS, default=["python"]))
 def test_in_a_recording(profiler, name):
     write_loop(profiler.folder, name)
-    assert_have_frames(profiler.record("-F", 499, "--", "sh", "loop"))
+    assert_have_frames(profiler.record("-F", 499, "--", "sh", "loop"), 499)
 
 
 @pytest.mark.parametrize("name", matrix(*INTERPRETERS, default=["perl"]))
@@ -77,7 +79,7 @@ def test_under_the_agent(profiler, name):
     agent.stop()
     stored = profiler.folder / "stored.pb.gz"
     run(EBPFPROF, "query", "--store", profiler.folder / "store", "-o", stored)
-    assert_have_frames(Recorded(stored))
+    assert_have_frames(Recorded(stored), 99)
 
 
 @pytest.mark.parametrize("name", INTERPRETERS)

@@ -243,6 +243,32 @@ def test_a_tail_call_handler_counts_as_its_python_frame(profiler, library, tmp_p
     assert callees_of_spin("env", *home, tmp_path / "python3") == {tuple(others)}
 
 
+def test_forked_siblings_keep_their_own_names(profiler):
+    """Each child compiles another class, whose objects get the same addresses."""
+    program = """if True:
+        import os, time
+        body = ":\\n def run(self):\\n  while time.process_time() < 0.1: pass"
+        sources = ["class One" + body, "class Two" + body]
+        for n in (0, 1) * 4:
+            if not os.fork():
+                names = {"time": time}
+                exec(sources[n], names)
+                names[("One", "Two")[n]]().run()
+                os._exit(0)
+            os.wait()
+    """
+    names = {}
+    for stack in profiler.record("--", DEBIAN_PYTHON, "-c", program).stacks:
+        names |= {stack.labels["pid"]: name for name in stack.user if name.endswith(".run")}
+    assert Counter(names.values()) == {"One.run": 4, "Two.run": 4}
+
+
+def test_a_library_that_is_loaded_again_at_another_address(profiler, build):
+    recorded = profiler.record_after_go(profiler.spawn_ready(build("pyreload.c")))
+    assert recorded.samples("first") > 50
+    assert recorded.samples("second") > 50
+
+
 def test_a_shared_library_under_another_name_and_bcc(tmp_path, library):
     (tmp_path / "main.c").write_text(
         "int Py_BytesMain(int, char **); int main(int n, char **v) { return Py_BytesMain(n, v); }"

@@ -166,6 +166,13 @@ def test_reused_frames_are_those_of_a_full_walk(recording):
     assert_reuse_is_exact(recording("debian").path.parent / "raw")
 
 
+def test_a_line_directive_within_a_sub(profiler):
+    script = "sub page {\n#line 500 page.tt\n$n++ while (times)[0] < 0.2 }\npage()"
+    recorded = profiler.record("--", "perl", "-e", script)
+    pages = [f for s in recorded.stacks for f in recorded.source(s) if f.name == "main::page"]
+    assert {(frame.file, frame.line) for frame in pages} == {("page.tt", 500)}
+
+
 def test_garbage_raises_nothing(recording):
     assert_survives_garbage(recording("debian").path.parent / "raw", range(4), events=1500)
 

@@ -69,7 +69,7 @@ def identify_build(elf: Elf, path: str) -> PythonBuild | None:
         )
 
     level, _, minor, major = version.ljust(4, b"\0")
-    name = f"Python {major}.{minor}" if minor else "older than 3.8"
+    name = f"Python {major}.{minor}" if minor else "a Python before 3.8"
     if debug_offsets.startswith(DEBUG_COOKIE):
         layout = described_layout(minor, debug_offsets, elf.word_size)
     elif "_Py_PrintReferences" in symbols:

@@ -20,6 +20,7 @@ from ebpfprof.events import (
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image
 from ebpfprof.process.space import AddressSpace, CodeMapping
+from ebpfprof.process.table import put_bounded
 from ebpfprof.runtimes.context import RuntimeContext
 from ebpfprof.runtimes.listing.lists import (
     CODE,
@@ -48,6 +49,7 @@ _HASH_FACTOR: Final = 0x9E3779B97F4A7C15
 _RECONFIGURE_NS: Final = 100_000_000
 _BLOCKED_CODE_VALID_NS: Final = 100_000_000  # blocked threads are sampled all at once
 _MAX_FAILURES: Final = 3
+_MAX_SPACES: Final = 256
 _SERIALS: Final = count(1)
 
 
@@ -72,6 +74,7 @@ class RuntimeFile:
         self._head_address = elf.link_address(0) or 0
         self._serial = next(_SERIALS)
         self._is_registered = False
+        self._spaces: dict[int, AddressSpace] = {}  # that have mapped it, by pid
         self._sections = NO_SECTIONS
         self._copies: dict[int, bytes] = {}
 
@@ -85,8 +88,10 @@ class RuntimeFile:
             self.register(context.control)
             context.control.update_map("runtime_count", bytes(4), pack("=Q", self._serial))
         # BPF could miss it in a process that ran before the recording, such as a forked worker.
-        if not mapping.origin.time:
+        # And it keeps the first address of a file that is loaded again.
+        if not mapping.origin.time or self._spaces.get(space.pid) is space:
             lister.configure_bpf(0)
+        put_bounded(self._spaces, space.pid, space, _MAX_SPACES)
         return lister
 
     def copies_in(self, sections: list[Section]) -> dict[int, bytes]:

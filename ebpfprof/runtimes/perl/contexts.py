@@ -14,7 +14,7 @@ from ebpfprof.runtimes.listing.lists import (
 )
 from ebpfprof.runtimes.listing.reader import Memory
 from ebpfprof.runtimes.perl.builds import PerlLayout
-from ebpfprof.runtimes.perl.subs import COP_LINE, CV_FILE, GV_NAME, HEK_TEXT, SORT_BLOCK, TOP_LEVEL
+from ebpfprof.runtimes.perl.subs import COP_LINE, GV_NAME, HEK_TEXT, SORT_BLOCK, TOP_LEVEL
 
 # As in bpf/perl.h.
 SV_TYPE, SV_ARRAY = 12, 11
@@ -90,12 +90,9 @@ def _contexts(layout: PerlLayout, memory: Memory, interpreter: int) -> Iterator[
 
 
 def _frame(layout: PerlLayout, memory: Memory, code: int, statement: int) -> ListedFrame:
-    if code > SORT_BLOCK:
-        file = memory.word(memory.word(code) + CV_FILE)
-    else:
-        file = memory.word(statement + COP_FILE)
-        if not layout.first_interpreter:
-            file = memory.word(memory.word(file) + GV_NAME) + HEK_TEXT + 2
+    file = memory.word(statement + COP_FILE)
+    if not layout.first_interpreter:
+        file = memory.word(memory.word(file) + GV_NAME) + HEK_TEXT + 2
     position = _length(memory, file) << 32 | memory.number(statement + COP_LINE, 4)
     return ListedFrame(file, code, position, mix(mix(0, code), file))
 

@@ -8,7 +8,7 @@ from ebpfprof.runtimes.perl.builds import PerlLayout
 # As in bpf/perl.h.
 TOP_LEVEL, SORT_BLOCK = 1, 2
 COP_LINE = 36
-CV_STASH, CV_START, CV_NAME, CV_FILE, CV_FLAGS = 32, 40, 56, 64, 92
+CV_STASH, CV_START, CV_NAME, CV_FLAGS = 32, 40, 56, 92
 GV_NAME, GV_STASH = 32, 40
 HV_BUCKETS, HV_MAX = 16, 24
 AUX_NAME_COUNT = 28

@@ -135,9 +135,12 @@ class Heap:
         if not pointer & 1 or not self.is_string(value := self.object_at(pointer)):
             return ""
         parts = self.string_parts(value, _MAX_NAME_LENGTH)
-        return "".join(
+        name = "".join(
             [data.decode("utf-16-le" if wide else "latin-1", "replace") for data, wide in parts]
         )
+        if "\0" in name:  # the string has moved since its head was read
+            raise HeapError
+        return name
 
     def string_parts(self, string: HeapObject, limit: int) -> Iterator[tuple[bytes, bool]]:
         """Up to `limit` characters, in runs. The flag is set if each takes two bytes."""
