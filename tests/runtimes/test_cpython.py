@@ -259,7 +259,9 @@ def test_forked_siblings_keep_their_own_names(profiler):
     """
     names = {}
     for stack in profiler.record("--", DEBIAN_PYTHON, "-c", program).stacks:
-        names |= {stack.labels["pid"]: name for name in stack.user if name.endswith(".run")}
+        for name in stack.user:
+            if name.endswith(".run"):
+                names[stack.labels["pid"]] = name
     assert Counter(names.values()) == {"One.run": 4, "Two.run": 4}
 
 
