@@ -35,10 +35,10 @@ def leaves_by_jfr(path):
 
 
 def leaves_by_ebpfprof(recorded, stacks):
-    """JFR samples a thread only while it runs Java code."""
+    """JFR samples a thread only while it runs Java code, and counts dispatch for the caller."""
     leaves = Counter()
-    for stack in stacks:
-        leaf = recorded.source(stack)[-1]
+    for stack in filter(is_complete, stacks):
+        leaf = recorded.source(stack)[-2 if stack.user[-1] == "vtable chunks" else -1]
         if leaf.file.endswith(".java"):
             leaves[leaf.name] += stack.samples
     return leaves
@@ -48,7 +48,7 @@ def leaves_by_ebpfprof(recorded, stacks):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_hottest_methods_of_javac_are_jfrs(profiler, classes, tmp_path, version):
     flags = ["-XX:+UnlockDiagnosticVMOptions", "-XX:+DebugNonSafepoints", "-XX:+UseSerialGC"]
-    arguments = javac_arguments(min(version, NEWEST), tmp_path, "time", "time/format")
+    arguments = javac_arguments(min(version, NEWEST), tmp_path, "time", "time/chrono", "time/zone")
     target, _ = start(profiler, java(home(version), classes, *flags, "demo.Rebuild", *arguments))
     (tmp_path / "only.jfc").write_text(SETTINGS)
     jcmd = (home(NEWEST) / "bin" / "jcmd", target.pid)

@@ -19,8 +19,8 @@ BETWEEN = [
     24,
     26,
 ]  # releases without long-term support, which only one test runs
-OLDEST, NEWEST = VERSIONS[0], 25
-_LAST_IN_CONDA = 25
+OLDEST = VERSIONS[0]
+NEWEST = 25  # of conda-forge, and with javac. Later ones are JREs from Debian unstable.
 # The test programs name the methods that must not be inlined, or must stay interpreted.
 AS_NAMED = [
     "-XX:CompileCommand=quiet",
@@ -43,7 +43,7 @@ CHAIN = (
 
 
 def home(version):
-    if version > _LAST_IN_CONDA:
+    if version > NEWEST:
         root = debian("sid", "amd64", f"openjdk-{version}-jre-headless")
         jre = root / f"usr/lib/jvm/java-{version}-openjdk-amd64"
         use_own_libraries(root, jre / "bin/java", "libm.so.6", "libstdc++.so.6", "libz.so.1")
