@@ -35,7 +35,7 @@ def leaves_by_jfr(path):
 
 
 def leaves_by_ebpfprof(recorded, stacks):
-    """JFR samples a thread only while it runs Java code, and counts dispatch for the caller."""
+    """JFR samples a thread only while it runs Java code. A dispatch stub counts for its caller."""
     leaves = Counter()
     for stack in filter(is_complete, stacks):
         leaf = recorded.source(stack)[-2 if stack.user[-1] == "vtable chunks" else -1]
@@ -60,6 +60,9 @@ def test_the_hottest_methods_of_javac_are_jfrs(profiler, classes, tmp_path, vers
     stacks = [stack for stack in recorded.stacks if stack.labels["thread"] == "java"]
     ours, theirs = leaves_by_ebpfprof(recorded, stacks), leaves_by_jfr(tmp_path / "all.jfr")
     assert share(stacks, is_complete) >= 0.98, recorded.stats["ended_in"]
-    for one, other in ((ours, theirs), (theirs, ours)):
-        # Methods near the tenth place differ by less than the error of sampling.
-        assert dict(one.most_common(10)).keys() <= dict(other.most_common(30)).keys()
+    # Most of the ten have about 1% each, and JFR places or drops samples in prologues and stubs
+    # in ways that differ between versions. So ranks are compared loosely, and shares closely.
+    hottest = [dict(leaves.most_common(10)).keys() for leaves in (ours, theirs)]
+    assert len(hottest[0] & hottest[1]) >= 5
+    for name in hottest[0] | hottest[1]:
+        assert abs(ours[name] / ours.total() - theirs[name] / theirs.total()) < 0.025, name
