@@ -93,6 +93,7 @@ class SiteSymbolizer:
             addresses = addresses_of(image, sites)
             result = self._look_up(image, addresses)
             locations = locations_of(image, addresses, result.frames)
+            self.failures |= {int(s.number): s.missing.outcome for s in sites if s.missing}
             if result.failure:
                 failure = Outcome(result.failure)
                 self.failures |= {int(site.number): failure for site in sites}

@@ -136,8 +136,10 @@ def test_a_subroutine_that_changes_saved_registers(profiler, build):
 @pytest.mark.parametrize("case", ["threaded", "with_second_stack"])
 def test_threaded_code_has_the_caller_of_its_entry_stub(profiler, build, case):
     recorded = profiler.record("--", build("private_conventions.c"), case)
-    recorded.assert_chain(*MAIN, "scheduler", case, "leaf")
-    recorded.assert_chain(*MAIN, "scheduler", case)
+    reason = "runtime-unsupported"  # its own callers are not on the machine stack
+    chain = (f"[incomplete: {reason}]", *MAIN, "scheduler", case)
+    recorded.assert_chain(*chain, "leaf", outcome=reason)
+    recorded.assert_chain(*chain, outcome=reason)
 
 
 @pytest.mark.full
