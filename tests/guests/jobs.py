@@ -10,7 +10,7 @@ import shutil
 from guests.cases import BUILDS
 from guests.machines import PROGRAMS, cpu_of, triple_of
 
-from support import java
+from support import java, luajit, php
 from support.debian import debian
 from support.golang import CHAINS, VERSIONS, go_build
 from support.tools import compile_program, run
@@ -39,6 +39,8 @@ def prepare_job(job, guest, opt):
             return _go(guest, opt)
         case "java":
             _prepare_java(guest, opt)
+        case "php_and_luajit":
+            _prepare_php_and_luajit(guest, opt)
     return f"sh {job}.sh 2>{job}.err"
 
 
@@ -91,6 +93,19 @@ def _prepare_java(guest, opt):
     (opt / "as-named").write_text("\n".join(java.AS_NAMED))
     (opt / "classes").mkdir()
     java.compile_programs(opt / "classes", f"{triple_of(guest)}-gcc")
+
+
+def _prepare_php_and_luajit(guest, opt):
+    root, compiler = debian("bookworm", guest, "luajit", "php8.2-cli"), f"{triple_of(guest)}-gcc"
+    (opt / "lib").mkdir()
+    for name in ("xml2", "icuuc", "icudata", "stdc++", "lzma", "pcre2-8", "sodium", "argon2"):
+        library = min(root.glob(f"**/{triple_of(guest)}/lib{name}.so.*"))
+        shutil.copy(library, opt / "lib")
+    shutil.copy(next(root.glob("usr/lib/php/*/opcache.so")), opt / "lib")
+    shutil.copy(root / "usr/bin/php8.2", opt / "php")
+    for path in (root / "usr/bin/luajit", php.SCRIPT, luajit.SCRIPT):
+        shutil.copy(path, opt)
+    compile_program("lua/chains.c", opt / "chains.so", "-shared", "-fPIC", compiler=compiler)
 
 
 def _go(guest, opt):
