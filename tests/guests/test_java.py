@@ -3,7 +3,7 @@
 import pytest
 from guests.boot import Boot, labelled
 
-from support.garbage_jvm import assert_survives_garbage
+from support.garbage import assert_survives_garbage
 from support.java import (
     assert_exact,
     assert_lines_are_the_jvms,
@@ -57,7 +57,7 @@ def test_samples_in_stubs_adapters_and_prologues(guest):
 
 
 def test_garbage_in_the_jvms_memory(guest):
-    assert_survives_garbage(guest.share / "java.capture", range(8), 3000, [guest.share])
+    assert_survives_garbage(guest.share / "java.capture", range(8), 3000, [guest.share], 400)
 
 
 def test_threads_that_were_already_blocked(guest):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.containers import container
-from support.garbage_jvm import assert_survives_garbage
+from support.garbage import assert_survives_garbage
 from support.java import (
     AS_NAMED,
     BETWEEN,
@@ -152,7 +152,9 @@ def workout(tmp_path_factory, classes):
 
 @each_version
 def test_garbage_in_the_jvms_memory(workout, version):
-    assert_survives_garbage(workout(version, "G1")[0].path.parent / "raw", range(6))
+    assert_survives_garbage(
+        workout(version, "G1")[0].path.parent / "raw", range(6), sound_reads=400
+    )
 
 
 COLLECTORS = [(8, "Parallel"), (8, "ConcMarkSweep"), (11, "Serial"), (27, "Z")]

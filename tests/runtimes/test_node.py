@@ -1,22 +1,14 @@
 """Real Nodes with no flags for profilers, on chains that are known by construction."""
 
-import random
 import re
 import shutil
 from collections import Counter
-from contextlib import closing
 from functools import cache
 from pathlib import Path
 
 import pytest
 
-from ebpfprof.events import CLOCK_PID, gather_singly
-from ebpfprof.pipeline.loop import Pipeline
-from ebpfprof.pipeline.mode import mode_for
-from ebpfprof.pipeline.options import PipelineInputs, UnwindOptions
-from ebpfprof.rawfile.files import SavedFiles
-from ebpfprof.rawfile.reader import RawReader
-
+from support.garbage import assert_survives_garbage
 from support.jits import assert_complete_and_named, in_container, replayed, spawn_jit
 from support.node import (
     CALLERS,
@@ -311,42 +303,8 @@ def test_a_capture_of_the_first_release_is_named_from_its_files(profiler, chain,
     assert chains(new, "native_leaf") == chains(old, "native_leaf")
 
 
-class DamagedMemory:
-    """The memory of a capture, with random words in some of its answers."""
-
-    def __init__(self, memory, seed):
-        self.memory, self.random, self.reads = memory, random.Random(seed), 0
-        self.words = [bytes(8), b"\xff" * 8]
-
-    def read(self, pid, address, size):
-        data, dice = bytearray(self.memory.read(pid, address, size)), self.random
-        self.reads += 1
-        if pid != CLOCK_PID and len(data) >= 8:
-            starts = range(0, min(len(data), 128) - 7, 8)
-            at = dice.choice(starts)
-            self.words.append(bytes(data[at : at + 8]))
-            while dice.random() < 0.15:
-                at = dice.choice(starts)
-                data[at : at + 8] = dice.choice((dice.randbytes(8), dice.choice(self.words)))
-        return bytes(data)
-
-    def gather(self, pid, spans):
-        return gather_singly(self, pid, spans)
-
-
 @pytest.mark.parametrize("version", [NEWEST])
 @pytest.mark.parametrize("seed", matrix(*range(30), default=[0, 1]))
 def test_garbage_in_the_heap_raises_nothing(churning, kinds, seed):
     raw = raw_of(kinds if seed % 2 else churning("deoptimize"))
-    options, files = UnwindOptions(), SavedFiles([])
-    with open(raw, "rb") as file:
-        reader = RawReader(file, str(raw), files)
-        memory = DamagedMemory(reader.memory, seed)
-        inputs = PipelineInputs(files, options.debug_search(), memory, reader.jit_files)
-        with closing(Pipeline(inputs, mode_for(reader.metadata().options), options)) as pipeline:
-            for event in reader.events():
-                pipeline.feed([event])
-            result = pipeline.flush(0, 1)
-    assert memory.reads > 100
-    outcomes = {dict(each.labels).get("unwind") for each in result.profile.samples}
-    assert "internal-error" not in outcomes
+    assert_survives_garbage(raw, [seed], events=None)
