@@ -7,7 +7,8 @@ function, two more bytes, and then instructions.
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ebpfprof.runtimes.luajit.prototypes import read_uleb
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.reader import ByteReader
 
 _HEAD_BYTES = 3
 _FIRST_INSTRUCTIONS = {
@@ -45,7 +46,7 @@ def builtin_names(data: bytes) -> dict[int, str]:
         at = data.find(start)
         if at < _HEAD_BYTES or (start.startswith(b"\x44") and b"\xf9\x03len" in data):
             continue
-        with suppress(IndexError, ValueError):
+        with suppress(IndexError, ValueError, BadFileError):
             listed = list(enumerate(_function_names(data, at), data[at - _HEAD_BYTES]))
             names |= {number: prefix + name for number, name in listed if name}
     for number, name in list(names.items()):
@@ -75,16 +76,12 @@ def _function_names(data: bytes, at: int) -> Iterator[str]:
 
 def _end_of_bytecode(data: bytes, at: int) -> int:
     """Skips a dumped prototype, whose constants are strings and numbers."""
-    upvalues = data[at + 3]
-    strings, at = read_uleb(data, at + 4)
-    numbers, at = read_uleb(data, at)
-    instructions, at = read_uleb(data, at)
-    at += 4 * instructions + 2 * upvalues
+    reader = ByteReader(data, at + 3)
+    upvalues, strings, numbers = reader.byte(), reader.uleb(), reader.uleb()
+    reader.skip(4 * (reader.uleb() & 0xFFFFFFFF) + 2 * upvalues)
     for _ in range(strings):
-        kind, at = read_uleb(data, at)
-        at += max(kind - _FIRST_STRING_TYPE, 0)
+        reader.skip(max(reader.uleb() - _FIRST_STRING_TYPE, 0))
     for _ in range(numbers):
-        low, at = read_uleb(data, at)
-        if low & 1:  # a double
-            _, at = read_uleb(data, at)
-    return at
+        if reader.uleb() & 1:  # a double
+            reader.uleb()
+    return int(reader.position())

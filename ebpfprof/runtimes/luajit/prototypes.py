@@ -10,6 +10,8 @@ import re
 from contextlib import suppress
 from struct import Struct, unpack_from
 
+from ebpfprof.binary.elf import BadFileError
+from ebpfprof.binary.reader import ByteReader
 from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.listing.reader import Code, Memory
 
@@ -43,16 +45,6 @@ _METAMETHODS = {
     **dict.fromkeys((55, 60, 61, 62), "__newindex"),
     _ITERC: "iterator",
 }
-
-
-def read_uleb(data: bytes, at: int) -> tuple[int, int]:
-    """The number and its end. Raises IndexError at the end of the data."""
-    number = 0
-    for shift in range(0, 35, 7):
-        number, at = number | (data[at] & 0x7F) << shift, at + 1
-        if data[at - 1] < 0x80:
-            break
-    return number, at
 
 
 class Prototype(Code):
@@ -105,7 +97,7 @@ class Prototype(Code):
             opcode, target, operand = self._instruction(index)
             if target != slot:
                 continue
-            with suppress(IndexError, ValueError):
+            with suppress(IndexError, BadFileError):
                 if opcode == _MOV:
                     return self._variable_name(operand, index)
                 if opcode == _UGET and self._upvalues:
@@ -129,13 +121,11 @@ class Prototype(Code):
 
     def _variable_name(self, slot: int, index: int) -> str:
         """The variables that are live at an instruction have the slots, in order."""
-        data, at, start = self._data, self._variables, 0
-        while at and data[at]:
-            end = data.index(0, at) if data[at] >= _FIRST_VARIABLE_LETTER else at
-            name = data[at:end]
-            distance, at = read_uleb(data, end + 1)
-            length, at = read_uleb(data, at)
-            start += distance
+        reader, start = ByteReader(self._data, self._variables), 0
+        while self._variables and (first := reader.byte()):
+            name = bytes([first]) + reader.string() if first >= _FIRST_VARIABLE_LETTER else b""
+            start += int(reader.uleb())
+            length = int(reader.uleb())
             if start <= index < start + length:
                 if slot == 0:
                     return _text(name)
