@@ -96,6 +96,7 @@ _Static_assert(sizeof(struct lua_walk) <= sizeof(((struct walk *)0)->own), "");
 #define LUA_STRING_LENGTH 20
 #define LUA_STRING_BYTES 24
 #define LUA_MAX_FILE_BYTES 256
+#define LUA_HASHED_OBJECTS 8
 #define LUA_COPIED_OBJECTS 32
 #define LUA_COPIED_OBJECT_BYTES 64
 #define LUA_TRACE_COUNTS 8
@@ -283,6 +284,35 @@ INLINE void lua_choose_base(const u64 *registers, struct lua_walk *lua)
 		lua->base = lua->is_saved_base_current ? lua->saved_base : 0;
 }
 
+/* A constant of the prototype in `head`, counted from 1. */
+INLINE u64 lua_object(const struct walk *walk, u32 number)
+{
+	return read_user_word(head_word(walk, LUA_PROTO_CONSTANTS) - 8 * number);
+}
+
+/*
+ * A prototype can take the address of a freed one with the same file, lines and size. So its hash
+ * covers what names its callees: the end of its bytecode, the end of its variables' names, and its
+ * first constants. Strings reuse addresses too, so their ids stand for them. This overwrites `head`.
+ */
+INLINE u64 lua_hash_prototype(struct walk *walk)
+{
+	walk->frame.hash = mix(walk->salt, read_user_word(head_word(walk, LUA_PROTO_FILE) + LUA_STRING_ID));
+#pragma nounroll
+	for (u32 n = 1; n <= LUA_HASHED_OBJECTS && n <= (u32)head_word(walk, LUA_PROTO_OBJECTS); n++) {
+		u64 id = read_user_word(lua_object(walk, n) + LUA_STRING_ID);
+
+		FRESH(walk->frame.hash) = mix(walk->frame.hash, id);
+	}
+
+	u32 instructions = head_word(walk, LUA_PROTO_INSTRUCTIONS), size = head_word(walk, LUA_PROTO_SIZE);
+	u64 code = FRESH(walk->frame.code) + LUA_PROTO_BYTES, hash = mix(FRESH(walk->frame.hash), code);
+
+	hash = mix(mix(hash, (u64)instructions << 32 | size), head_word(walk, LUA_PROTO_LINES));
+	hash = mix(hash, hash_end_of_text(walk, code, 4ULL * instructions));
+	return mix(hash, hash_end_of_text(walk, code, size - LUA_PROTO_BYTES)) >> 4;
+}
+
 /* Fills in walk->frame, whose code is 0 if there is nothing to show. Returns whether it is valid. */
 INLINE int lua_read_frame(struct walk *walk, struct lua_walk *lua)
 {
@@ -304,15 +334,14 @@ INLINE int lua_read_frame(struct walk *walk, struct lua_walk *lua)
 	if (!read_head(walk, code - LUA_PROTO_BYTES, LUA_PROTO_LINES + 8))
 		return 0;
 
-	u32 instructions = head_word(walk, LUA_PROTO_INSTRUCTIONS), size = head_word(walk, LUA_PROTO_SIZE);
-	u64 hash = mix(mix(walk->salt, code), (u64)instructions << 32 | size), position = (lua->pc - code) / 4;
+	u64 position = (lua->pc - code) / 4;
 
-	hash = mix(hash, head_word(walk, LUA_PROTO_LINES));
-	walk->frame.hash = mix(hash, read_user_word(head_word(walk, LUA_PROTO_FILE) + LUA_STRING_ID)) >> 4;
+	if (position <= (u32)head_word(walk, LUA_PROTO_INSTRUCTIONS))
+		walk->frame.position = position;
+	else if (lua->must_contain_pc)
+		return 0;
 	walk->frame.code = code - LUA_PROTO_BYTES;
-	if (position > instructions)
-		return !lua->must_contain_pc;
-	walk->frame.position = position;
+	walk->frame.hash = lua_hash_prototype(walk);
 	return 1;
 }
 
@@ -394,6 +423,6 @@ INLINE void luajit_copy_code(struct slot *slot, struct walk *walk, const struct 
 		/* Some of its constants are the names of the functions that it calls. */
 #pragma nounroll
 		for (u32 n = 1; n <= LUA_COPIED_OBJECTS && n <= (u32)head_word(walk, LUA_PROTO_OBJECTS); n++)
-			copy_object(slot, read_user_word(head_word(walk, LUA_PROTO_CONSTANTS) - 8 * n), LUA_COPIED_OBJECT_BYTES);
+			copy_object(slot, lua_object(walk, n), LUA_COPIED_OBJECT_BYTES);
 	}
 }

@@ -20,7 +20,8 @@ from support.tools import PROGRAMS, run, tool
 pytestmark = pytest.mark.live
 
 CASES = ["callbacks", "inlined", "coroutines", "metamethods", "sorting", "recursion", "garbage"]
-CASES += ["flushes", "depth", "checked"]
+CASES += ["flushes", "depth", "checked", "hidden", "variables", "fields"]
+INLINED = "[inlined calls]"
 BUILDS = [
     f"{package}{option}"
     for package in ("debian", "luajit", "luajit-openresty")
@@ -87,7 +88,23 @@ class TestEachBuild:
         assert_lua_chain(recording(version), case("flushes"), *calls)
 
     def test_an_inlined_call_that_has_returned_is_not_a_caller(self, recording, version):
-        assert_lua_chain(recording(version), case("checked"), "native_spin")
+        gap = [] if "-joff" in version else [INLINED]
+        assert_lua_chain(recording(version), case("checked"), *gap, "native_spin")
+
+    def test_a_call_that_no_snapshot_has_leaves_a_frame(self, recording, version):
+        caller = frame("unchecked") if "-joff" in version else INLINED
+        assert_lua_chain(recording(version), case("hidden"), caller, "native_spin")
+
+    @pytest.mark.parametrize("kind", ["variable", "field"])
+    def test_a_function_at_a_freed_address_has_its_own_names(self, recording, version, kind):
+        recorded, found = recording(version), set()
+        for stack in recorded.through(case(f"{kind}s")):
+            if "native_spin" in stack.user:
+                _, outer, _, callee = [f for f in recorded.source(stack) if f.file == str(SCRIPT)]
+                found.add((outer.line, callee.name))
+        assert found == {
+            (line_with(f"{kind} {name}"), frame(name, "function spin(")) for name in ("one", "two")
+        }
 
     def test_every_sample_has_a_true_chain(self, recording, version):
         """Also those in the middle of a call or a return, and in the garbage collector."""

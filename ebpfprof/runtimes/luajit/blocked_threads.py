@@ -23,14 +23,13 @@ from ebpfprof.runtimes.luajit.prototypes import HEAD_BYTES
 from ebpfprof.runtimes.luajit.traces import LINK_CONTINUATION, LINK_VARARG
 
 IS_TRACE = 1  # added to a listed frame's code
-FUNCTION_KIND = 10
+FUNCTION_KIND, FUNCTION_CODE = 10, 32
 POINTER_MASK = (1 << 47) - 1
 
 _C_FRAME_STATE = 16
 _C_FRAME_BYTES = 48  # as far as it is read
 _STATE = Struct("<9xB6xQ8xQ16xQ16xQ")  # type, global_State, base, stack, C frame
 _SLOTS = Struct("<QQQQ")  # continuation, its PC, function, link
-_FUNCTION_CODE = 32
 _TYPE_THREAD = 6
 _TAG_FUNCTION, _TAG_THREAD = 0x1FFF7, 0x1FFF9
 _LINK_C = _FFI_CALLBACK = 1
@@ -113,5 +112,5 @@ def _signed(data: bytes, at: int) -> int:
 def _frame(memory: Memory, function: int, pc: int) -> ListedFrame:
     if kind := memory.number(function + FUNCTION_KIND, 1):
         return ListedFrame(0, kind)
-    code = memory.word(function + _FUNCTION_CODE)
+    code = memory.word(function + FUNCTION_CODE)
     return ListedFrame(0, code - HEAD_BYTES, (pc - code) // 4 if 0 < pc - code < 1 << 28 else 0)

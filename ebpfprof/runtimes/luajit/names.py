@@ -7,17 +7,18 @@ from typing import Final
 from ebpfprof.events import Sample
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64
-from ebpfprof.profile.model import Line
+from ebpfprof.profile.model import Function, Line
 from ebpfprof.runtimes.listing.lister import FrameLister
 from ebpfprof.runtimes.listing.lists import CODE, FRAME_BYTES, HASH, POSITION, field
 from ebpfprof.runtimes.listing.names import UNNAMED
 from ebpfprof.runtimes.listing.reader import Code, Memory
-from ebpfprof.runtimes.luajit.blocked_threads import FUNCTION_KIND
-from ebpfprof.runtimes.luajit.prototypes import Prototype, find_prototype
+from ebpfprof.runtimes.luajit.blocked_threads import FUNCTION_CODE, FUNCTION_KIND
+from ebpfprof.runtimes.luajit.prototypes import HEAD_BYTES, Prototype, find_prototype
 from ebpfprof.runtimes.luajit.reader import LuaReader
 from ebpfprof.runtimes.luajit.traces import InlinedCall, Trace
 from ebpfprof.unwind.sites import Site
 
+_INLINED_CALLS: Final = Code(Function("[inlined calls]", ""))
 _KEY_MASK: Final = (1 << 56) - 1  # keeps a product within a machine word
 _MAX_TRACE_SITES: Final = 1 << 14
 _MAX_KNOWN: Final = 4096
@@ -45,35 +46,46 @@ class LuaNames:
         return self._names.add_site(key, lines, self._lister.context)
 
     def sites_in_trace(
-        self, sample: Sample, listed: bytes, offset: i64, trace: Trace, pc: int
+        self, sample: Sample, listed: bytes, offset: i64, trace: Trace, pc: int, is_calling: bool
     ) -> list[Site]:
         """The sites of the inlined calls, and then of their caller, which is at this offset."""
         number = trace.snapshot_number(pc, self._reader.build.code_unit)
-        key = _key(listed, offset) + i64(trace.key) + i64(number)
+        key = _key(listed, offset) + i64(trace.key) + i64(2 * number + int(is_calling))
         sites = self._in_traces.get(key)
         if sites is None:
             if self._in_traces.count >= _MAX_TRACE_SITES:
                 self._in_traces = IntMap()
-            sites = self._name_snapshot(sample, listed, offset, trace, number)
+            sites = self._name_snapshot(sample, listed, offset, trace, number, is_calling)
             self._in_traces.put(key, sites)
         return sites
 
     def _name_snapshot(
-        self, sample: Sample, listed: bytes, offset: i64, trace: Trace, number: int
+        self,
+        sample: Sample,
+        listed: bytes,
+        offset: i64,
+        trace: Trace,
+        number: int,
+        is_calling: bool,
     ) -> list[Site]:
-        calls, has_tail_call = trace.certain_calls(number)
+        calls, has_tail_call, has_gap = trace.certain_calls(number)
         on_stack, live = self._code(sample, listed, offset), self._lister.memory()
         called_as = self._called_as(sample, listed, offset) or ""
         is_same = isinstance(on_stack, Prototype) and on_stack.position_of(calls[-1].pc) != 0
         if not (is_same or has_tail_call):  # the trace has just moved the base
             return [self.site(sample, listed, offset)]
         sites: list[Site] = []
-        is_alive = len(calls) > int(is_same) and trace.exists_in(live)
+        shown: set[int] = set()  # prototypes
+        is_alive = (is_calling or len(calls) > int(is_same)) and trace.exists_in(live)
         for call in reversed(calls):
             code = on_stack if is_same and not sites else self._inlined(call, live, is_alive)
             position = code.position_of(call.pc) if isinstance(code, Prototype) else 0
             sites.append(self._site_of(code, position, called_as if sites or is_same else ""))
             called_as = code.callee_name(position, live) if isinstance(code, Prototype) else ""
+            if isinstance(code, Prototype):
+                shown.add(code.address)
+        if has_gap or (is_calling and _may_inline_others(trace, shown, live, is_alive)):
+            sites.append(self._site_of(_INLINED_CALLS, 0, ""))
         return sites[::-1]
 
     def _inlined(self, call: InlinedCall, live: Memory, is_alive: bool) -> Code | None:
@@ -112,6 +124,21 @@ class LuaNames:
     def _site_of(self, code: Code | None, position: int, called_as: str) -> Site:
         lines = [Line(UNNAMED, 0)] if code is None else _lines(code, position, called_as)
         return self._names.add_site(0, lines, self._lister.context)
+
+
+def _may_inline_others(trace: Trace, shown: set[int], live: Memory, is_alive: bool) -> bool:
+    """A call that starts and ends between two snapshots is in neither of them."""
+    for address, is_prototype in trace.callees():
+        if is_prototype:
+            if address not in shown:
+                return True
+        elif not is_alive:
+            return True
+        elif live.number(address + FUNCTION_KIND, 1):
+            continue  # a built-in function
+        elif live.word(address + FUNCTION_CODE) - HEAD_BYTES not in shown:
+            return True
+    return False
 
 
 def _lines(code: Code, position: int, called_as: str) -> list[Line]:

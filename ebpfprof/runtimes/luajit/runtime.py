@@ -104,6 +104,7 @@ class LuaRuntime(Runtime):
         self._tid: i64 = 0
         self._listed = b""
         self._trace_pc: i64 = 0  # 0 if no frame is in a trace
+        self._is_trace_interrupted = False
         self._stack: StackMemory | None = None
         self._has_unnamed = False
 
@@ -131,6 +132,7 @@ class LuaRuntime(Runtime):
             if is_in_trace:
                 self._rule = self._rules.below_c_frame(int(added), True)
                 self._trace_pc = pc if cursor.is_interrupted else pc - 1
+                self._is_trace_interrupted = cursor.is_interrupted
             return self._trace_site if self._rule else None
         if cursor.is_interrupted:
             self._rule = self._rules.partial.get(int(pc) - self._lister.bias)
@@ -214,13 +216,13 @@ class LuaRuntime(Runtime):
             trace = self._traces.find(int(pc), int(sample.time), int(field(listed, DETAILS + 8)))
         if trace is None or len(listed) < offset + FRAME_BYTES or not field(listed, offset + CODE):
             return offset
-        stack = self._stack
+        stack, is_calling = self._stack, pc == 0 or not self._is_trace_interrupted
         if not pc and stack is not None:  # the trace has called a routine of the interpreter
             slot = field(listed, DETAILS) - _TRACE_ENTRY_BYTES - i64(trace.stack_bytes) - 8
             pc = stack.word(slot) - 1 if stack.has_word(slot) else i64(0)
         if not trace.start <= int(pc) < trace.end:  # it is being entered or left
             return offset
-        for site in self._names.sites_in_trace(sample, listed, offset, trace, int(pc)):
+        for site in self._names.sites_in_trace(sample, listed, offset, trace, int(pc), is_calling):
             self._add(run, site)
         return offset + FRAME_BYTES
 

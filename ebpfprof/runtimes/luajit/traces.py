@@ -5,6 +5,7 @@ would go on, has their frames, and says where its part of the machine code start
 """
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from struct import Struct, iter_unpack
 from typing import NamedTuple
 
@@ -18,6 +19,9 @@ _SNAPSHOT = Struct("<I2xH2xBx")  # first entry, offset in the machine code, entr
 _TYPE_TRACE = 9
 _CONSTANTS_END = 0x8000
 _IS_LINK = 0x10000
+_IR_OBJECT = 24
+_IR_WIDE_CONSTANTS = (_IR_OBJECT, 25, 26, 28, 29)  # also two pointers, a double and an integer
+_IR_PROTOTYPE, _IR_FUNCTION = 7, 8
 _MAX_ENTRIES = 1 << 20
 
 LINK_CONTINUATION, LINK_VARARG = 2, 3  # of the low three bits; 0 of the low two is a PC
@@ -31,6 +35,7 @@ class InlinedCall(NamedTuple):
 class Snapshot(NamedTuple):
     calls: list[InlinedCall]  # innermost first; the last is the frame that is on the Lua stack
     has_tail_call: bool  # another function has taken over that frame
+    has_gap: bool = False  # calls start or end before the next snapshot
 
 
 class Trace(Code):
@@ -56,12 +61,24 @@ class Trace(Code):
 
         The others end somewhere in its code, and could appear to make a call that follows them.
         """
-        calls, has_tail_call = self._snapshot(number)
+        calls, has_tail_call, _ = self._snapshot(number)
         later = self._snapshot(number + 1).calls if number + 1 < len(self._snapshots) else []
         depth = 1
         while depth < min(len(calls), len(later)) and calls[-depth].pc == later[-depth].pc:
             depth += 1
-        return Snapshot(calls[-depth:], has_tail_call)
+        return Snapshot(calls[-depth:], has_tail_call, depth < max(len(calls), len(later)))
+
+    def callees(self) -> Iterator[tuple[int, bool]]:
+        """The trace has a constant for each function that it inlines, or for its prototype.
+
+        Yields the address, and whether it is a prototype's.
+        """
+        at, constants = 0, self._constants
+        while at + 16 <= len(constants):
+            kind, opcode = constants[at + 4] & 0x1F, constants[at + 5]
+            if opcode == _IR_OBJECT and kind in (_IR_PROTOTYPE, _IR_FUNCTION):
+                yield int.from_bytes(constants[at + 8 : at + 16], "little"), kind == _IR_PROTOTYPE
+            at += 16 if opcode in _IR_WIDE_CONSTANTS else 8
 
     def _snapshot(self, number: int) -> Snapshot:
         first, _, count = self._snapshots[number]

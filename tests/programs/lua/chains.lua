@@ -61,6 +61,30 @@ function cases.inlined()
   for n = 1, 200 do middle(n) end
 end
 
+local function unchecked()
+  native.native_spin(5000)
+end
+
+function cases.hidden()
+  for _ = 1, 200 do unchecked() end
+end
+
+-- The two chunks of each pair differ only in a name, and each can take the other's address.
+local function reload(source)
+  loadstring(source, "=loaded")(spin, {})
+  collectgarbage()
+end
+
+function cases.variables()
+  reload("local one = ... one()") -- variable one
+  reload("local two = ... two()") -- variable two
+end
+
+function cases.fields()
+  reload("local f, t = ... t.one = f t.one()") -- field one
+  reload("local f, t = ... t.two = f t.two()") -- field two
+end
+
 local function produce()
   spin()
   coroutine.yield()
