@@ -48,6 +48,7 @@ struct perl_walk {
 #define HEK_TEXT 8
 
 #define SV_ARRAY 11
+#define SV_SUB 13
 #define CX_NULL 0
 #define CX_SUB_TYPE 9
 #define CX_FORMAT_TYPE 10
@@ -214,13 +215,18 @@ INLINE enum step perl_step(struct slot *slot, struct walk *walk)
 
 		u8 flags = head_word(walk, 0), type = flags & 15;
 
-		if (type == CX_SUB_TYPE || type == CX_FORMAT_TYPE)
-			code = head_word(walk, CX_SUB);
-		else if (type == CX_NULL)
-			code = PERL_SORT_BLOCK;
-		else if (type != CX_EVAL_TYPE || flags & CX_IS_BLOCK)
-			return STEP_AGAIN;
 		old_statement = head_word(walk, CX_OLD_STATEMENT);
+		if (type == CX_SUB_TYPE || type == CX_FORMAT_TYPE) {
+			code = head_word(walk, CX_SUB);
+			if (((u8)read_user_word(code + SV_TYPE) - SV_SUB) >> 1) /* a format is the next */
+				return STEP_FAILED;
+		} else if (type == CX_NULL) {
+			code = PERL_SORT_BLOCK;
+		} else if (type != CX_EVAL_TYPE || flags & CX_IS_BLOCK) {
+			return STEP_AGAIN;
+		}
+		if (old_statement < PAGE_BYTES) /* it is being filled in, or its size has changed */
+			return STEP_FAILED;
 		own->is_entry_due = type == CX_NULL || !head_word(walk, CX_RETURN_OP);
 	} else if (own->stack_info) {
 		if (!read_head(walk, own->stack_info, SI_LAST_INDEX + 8))
