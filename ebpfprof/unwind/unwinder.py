@@ -27,9 +27,7 @@ from ebpfprof.unwind.step import Stepper
 
 _NO_RUNTIMES: Final[list[Runtime]] = []
 _COMPLETE: Final = Outcome.COMPLETE  # compiled code would look the member up each time
-_OWN_CALLERS: Final = MissingFrames(
-    Outcome.RUNTIME_UNSUPPORTED
-)  # threaded code keeps them elsewhere
+_OWN_CALLERS: Final = MissingFrames(Outcome.RUNTIME_UNSUPPORTED)  # of threaded code
 _MAX_FRAME_BYTES: Final = 1 << 23  # the usual limit of a whole stack
 _SUSPECT_AT_A_LEAF: Final = (Outcome.BAD_PC, Outcome.BAD_SP, Outcome.COMPLETE)
 _WITHOUT_RULE: Final = (Outcome.NO_TABLE, Outcome.NO_ENTRY, Outcome.CODE_UNCLEAR)
