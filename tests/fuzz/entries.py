@@ -24,6 +24,9 @@ class _Control:
     def __getattr__(self, name):
         return lambda *learned: None
 
+    def read_map(self, name, key, size):
+        return b""
+
 
 def started(path):
     return [Executed(0, 1), mapped(BASE, BASE + MAPPED_BYTES, path)]
@@ -66,4 +69,4 @@ def command(name, *words):
 
 def _check_words(lines):
     for line in lines:
-        assert "internal error" not in line, line
+        assert "internal error" not in line.lower(), line

@@ -11,7 +11,8 @@ typedef int pid_t;
 enum state { RUNNING };
 struct pid { int level; long numbers[1]; };
 struct file { void *f_inode; };
-struct mm_struct { const struct { long end_code, start_stack; struct file *exe_file; }; };
+struct mm_struct { const struct { long end_code, start_stack, saved_auxv[4];
+                                  struct file *exe_file; }; };
 struct task_struct {
     int flags; enum state state; void *stack; struct mm_struct *mm; pid_t pid, tgid; char comm[16];
     struct task_struct *group_leader; struct pid *thread_pid; unsigned other: 1, in_iowait: 1;
