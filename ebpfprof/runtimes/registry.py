@@ -71,6 +71,8 @@ def _is_generated_code(image: Image) -> bool:
     return image.elf is None and not image.is_unreadable and image.path != UPROBES_PAGE
 
 
+GENERATED_CODE = re.compile(r"^\[anonymous\]$|^/memfd:|^/dev/zero$|/jit-\d+\.dump$")
+
 # The unwinder asks a process's runtimes about a frame in this order.
 DETECTORS = (
     Detector(".go.runtime", has_table=is_go_program),
@@ -123,11 +125,7 @@ DETECTORS = (
         _exports(*(name for language in LANGUAGES for name in language.entry_points)),
         is_per_file=True,
     ),
-    Detector(
-        ".jit.runtime",
-        re.compile(r"^\[anonymous\]$|^/memfd:|^/dev/zero$|/jit-\d+\.dump$"),
-        _is_generated_code,
-    ),
+    Detector(".jit.runtime", GENERATED_CODE, _is_generated_code),
 )
 
 

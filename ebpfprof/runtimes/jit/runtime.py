@@ -8,7 +8,7 @@ from functools import partial
 from typing import Final
 
 from ebpfprof.arch import BY_ELF_MACHINE
-from ebpfprof.events import MAX_TIME_NS, UPROBES_PAGE, Mapped
+from ebpfprof.events import MAX_TIME_NS, UPROBES_PAGE, Mapped, Sample
 from ebpfprof.int_map import IntMap
 from ebpfprof.native import i64
 from ebpfprof.process.images import Image
@@ -123,6 +123,12 @@ class _ProcessFiles:
     def exist(self) -> bool:
         return any(file.exists for file in self._all)
 
+    def exist_at(self, time: int) -> bool:
+        for file in self._own:
+            if not file.exists and time > file.read_at:
+                file.catch_up(time)
+        return self.exist()
+
     def updates(self) -> int:
         return sum(file.updates for file in self._all)
 
@@ -204,6 +210,12 @@ class JitRuntime(Runtime):
 
     def rule_for(self, site: Site, cursor: FrameCursor) -> Rule:
         return self.rule or site.rule
+
+    def prefetch(self, sample: Sample) -> bool:
+        """Most processes that make memory executable never run it, and need no unwinding."""
+        if self._owns_generated_code or self._has_had_frames:
+            return False
+        return not self._files.exist_at(sample.time)
 
     def on_mapped(self, mapped: Mapped) -> None:
         self._files.on_mapped(mapped)

@@ -183,6 +183,9 @@ class FrameLister:
 
     def read_codes(self, sample: Sample, listed: bytes) -> None:
         """Reads the codes that are new. BPF copies each only once, even if it is never shown."""
+        words = memoryview(listed)[HEAD_BYTES : len(listed) // 8 * 8].cast("Q")
+        if set(words[HASH // 8 :: FRAME_BYTES // 8]) - {0} <= self._names.codes.keys():
+            return
         for offset in range(i64(HEAD_BYTES), len(listed) - FRAME_BYTES + 1, FRAME_BYTES):
             if field(listed, offset + CODE):
                 self.code(sample, listed, offset)

@@ -102,10 +102,6 @@ class InterpreterRuntime(Runtime):
                 return _LATE
         return None
 
-    def prefetch(self, sample: Sample) -> bool:
-        self.lister.read_codes(sample, self.frames_of(sample))
-        return True
-
     def can_wait(self) -> bool:
         """BPF copies the objects that name the frames."""
         return True

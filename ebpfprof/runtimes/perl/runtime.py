@@ -95,6 +95,10 @@ class PerlRuntime(InterpreterRuntime):
         self._run_loops = self._find_run_loops(frame_list)
         return super().merge_frames(sample, frame_list)
 
+    def prefetch(self, sample: Sample) -> bool:
+        self.lister.read_codes(sample, self.frames_of(sample))
+        return True
+
     def runs(self, sample: Sample, listed: bytes, reused_from: i64) -> list[FrameRun]:
         found = super().runs(sample, listed, reused_from)
         # Under BEGIN, END or another thread's sub, no run loop runs the program's top level.
