@@ -59,6 +59,7 @@ struct perl_walk {
 /* The C library keeps a thread's keys and variables this close to its thread pointer. */
 #define PERL_SEARCH_BELOW 2048
 #define PERL_SEARCH_BYTES 3072
+#define PERL_FIRST_PAUSE_NS 10000
 
 INLINE const struct perl_layout *perl_layout(const struct walk *walk)
 {
@@ -163,8 +164,13 @@ INLINE enum step perl_find_interpreter(struct slot *slot, struct walk *walk, str
 	int is_found = perl_start(walk, own, perl->first_interpreter ? read_user_word(found.state) : walk->bias);
 	int is_last = FRESH(own->searched) >= PERL_SEARCH_BYTES;
 
-	if (is_last)
-		found = (struct known_thread){0, now + SEARCH_PAUSE_NS};
+	/* A new thread gets its interpreter soon, so the pause starts short. `state` keeps its length. */
+	if (is_last) {
+		found.state = known && known->next_search ? 2 * known->state : PERL_FIRST_PAUSE_NS;
+		if (found.state > SEARCH_PAUSE_NS)
+			found.state = SEARCH_PAUSE_NS;
+		found.next_search = now + found.state;
+	}
 	if (is_last ? !known || now >= known->next_search : is_found && own->searched)
 		map_update(MAP_REF(thread_states), &key, &found, 0);
 	own->searched += 8;

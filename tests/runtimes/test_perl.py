@@ -173,6 +173,17 @@ def test_a_line_directive_within_a_sub(profiler):
     assert {(frame.file, frame.line) for frame in pages} == {("page.tt", 500)}
 
 
+def test_new_threads_have_frames_at_once(profiler):
+    """Some are sampled before they have an interpreter."""
+    script = (
+        "use threads; sub work { $n++ for 1 .. 5e4 } threads->create(\\&work)->join for 1 .. 300"
+    )
+    recorded = profiler.record("-F", 4999, "--", "perl", "-e", script)
+    stacks = [s for s in recorded.stacks if s.labels["tid"] != s.labels["pid"]]
+    unnamed = sum(s.samples for s in stacks if s.labels["unwind"] == "unknown-function")
+    assert unnamed <= 0.02 * recorded.samples("main::work") > 0
+
+
 def test_garbage_raises_nothing(recording):
     assert_survives_garbage(recording("debian").path.parent / "raw", range(4), events=1500)
 
