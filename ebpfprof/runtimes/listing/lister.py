@@ -66,9 +66,8 @@ class RuntimeFile:
         self.names = NameCache(reader.name, reader.path)
         self.word_size = elf.word_size
         self.key = 0
-        for word in memoryview(elf.read(0, FILE_HEAD_BYTES).ljust(FILE_HEAD_BYTES, b"\0")).cast(
-            "Q"
-        ):
+        head = elf.read(0, FILE_HEAD_BYTES).ljust(FILE_HEAD_BYTES, b"\0")
+        for word in memoryview(head).cast("Q"):
             self.key = self.key * 31 + word & _WORD_MASK
         self._image = image
         self._head_address = elf.link_address(0) or 0
@@ -100,9 +99,8 @@ class RuntimeFile:
             self._sections, self._copies = sections, {}
             for each in sections:
                 address = int(each.address)
-                if each.tag == SECTION_MEMORY and len(each.data) > len(
-                    self._copies.get(address, b"")
-                ):
+                is_longer = len(each.data) > len(self._copies.get(address, b""))
+                if each.tag == SECTION_MEMORY and is_longer:
                     self._copies[address] = each.data
         return self._copies
 

@@ -10,13 +10,13 @@ from typing import Final
 from ebpfprof.int_map import IntMap, bisect_left_i64
 from ebpfprof.native import append, i64, vec
 from ebpfprof.profile.model import Function, Line
+from ebpfprof.runtimes.listing.lister import mix
 from ebpfprof.runtimes.v8.heap import Heap, HeapError, HeapObject
 from ebpfprof.runtimes.v8.positions import PositionTable, script_offset, source_positions
 from ebpfprof.unwind.sites import Site
 
 ANONYMOUS: Final = "(anonymous)"
 
-_HASH_FACTOR: Final = 0x9E3779B97F4A7C15
 _MAX_SOURCE_LENGTH: Final = 64 << 20
 _MAX_LINES: Final = 2 << 20
 _MAX_INLINE_LOCALS: Final = 75  # the names of more are in a hash table
@@ -204,7 +204,7 @@ class Functions:
 
 
 def _mix(key: int, value: int) -> int:
-    return (key + (value & 0xFFFFFFFF)) * _HASH_FACTOR & 0xFFFFFFFFFFFFFFFF
+    return mix(key, value & 0xFFFFFFFF)
 
 
 def line_ends(parts: Iterator[tuple[bytes, bool]]) -> vec[i64]:
